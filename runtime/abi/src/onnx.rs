@@ -1,0 +1,18 @@
+//! An ONNX model on its way to a device.
+
+use bytes::Bytes;
+
+/// A serialised ONNX model with its large weights beside it, by pointer.
+///
+/// An initializer that is in `weights` keeps its name, type and dimensions in `proto`, and is
+/// marked there as external data whose `location` is its key. Functions are already inlined, and
+/// `value_info` holds what is known of every value's type and shape.
+#[derive(Clone, Debug, Default)]
+pub struct OnnxModel {
+    /// A `ModelProto`.
+    pub proto: Bytes,
+    /// Each weight's key and its bytes, laid out as `raw_data`. They are often mapped from the
+    /// user's file and need not be aligned. Dropping one gives its pages back, so a device copies
+    /// or packs each and drops it before turning to the next.
+    pub weights: Vec<(String, Bytes)>,
+}

@@ -1,0 +1,1 @@
+//! `Shared`: every CPU that nobody holds exclusively.
