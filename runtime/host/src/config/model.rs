@@ -1,0 +1,180 @@
+//! The fields of one model.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{Place, PluginChoice, choice, values};
+
+/// One model. Only `path` is required.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename = "Model", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ModelConfig {
+    /// An ONNX file, or an `hf://` name.
+    pub path: PathBuf,
+    /// Alternatives, best first. Empty means the default placer.
+    #[serde(default, deserialize_with = "choice::one_or_many")]
+    pub place: Vec<Place>,
+    /// `None` means the default splitter.
+    pub split: Option<PluginChoice>,
+    /// `None` means a partition over the default devices.
+    pub run_on: Option<RunOn>,
+    /// Nodes that must run on a given device, by node name.
+    #[serde(default, deserialize_with = "values::named")]
+    pub assign: BTreeMap<String, String>,
+    #[serde(default)]
+    pub hint: Hint,
+    /// How many requests run side by side, in place of what follows from `hint`.
+    pub streams: Option<NonZeroUsize>,
+    /// The most requests that the application keeps in flight, which caps the streams.
+    pub requests: Option<NonZeroUsize>,
+    #[serde(default)]
+    pub priority: Priority,
+    /// A request is late once this long has passed since its submission.
+    #[serde(default, rename = "deadline_ms")]
+    #[serde(deserialize_with = "values::optional_positive_ms")]
+    pub deadline: Option<Duration>,
+    #[serde(default)]
+    pub queue: Queue,
+    pub batch: Option<Batch>,
+    /// Input shapes for warming up, planning, benchmarking and simulating.
+    #[serde(default, deserialize_with = "values::named")]
+    pub shapes: BTreeMap<String, Vec<usize>>,
+    /// `.npz` files of real inputs, used in place of those generated from `shapes`.
+    #[serde(default)]
+    pub samples: Vec<PathBuf>,
+    #[serde(default)]
+    pub traffic: Traffic,
+}
+
+impl ModelConfig {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self {
+            path: path.into(),
+            ..Self::default()
+        }
+    }
+
+    /// `path`, if it is an `hf://` name.
+    pub fn hub_name(&self) -> Option<&str> {
+        self.path.to_str().filter(|path| path.starts_with("hf://"))
+    }
+}
+
+/// Which devices a model runs on.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub enum RunOn {
+    /// Each node goes to the first of these devices that takes it.
+    Partition(Vec<String>),
+    /// The whole model runs on this device, or fails to load.
+    Only(String),
+}
+
+impl RunOn {
+    /// The devices named, in order of preference.
+    pub fn devices(&self) -> &[String] {
+        match self {
+            Self::Partition(devices) => devices,
+            Self::Only(device) => std::slice::from_ref(device),
+        }
+    }
+}
+
+/// What a model's CPUs should be arranged for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub enum Hint {
+    /// One stream, so that each request ends as soon as it can.
+    #[default]
+    Latency,
+    /// Several streams, so that the most requests end each second.
+    Throughput,
+}
+
+/// Who goes first on a shared CPU. `High` is the greatest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize)]
+pub enum Priority {
+    Low,
+    #[default]
+    Medium,
+    High,
+}
+
+/// What happens to requests that cannot start at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Queue {
+    /// How many requests may wait.
+    pub max: NonZeroUsize,
+    pub when_full: WhenFull,
+    pub when_late: WhenLate,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            max: const { NonZeroUsize::new(1024).unwrap() },
+            when_full: WhenFull::default(),
+            when_late: WhenLate::default(),
+        }
+    }
+}
+
+/// What a full queue does with one more request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum WhenFull {
+    #[default]
+    Refuse,
+    Wait,
+    DropOldest,
+}
+
+/// What happens to a request that is past its deadline.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum WhenLate {
+    #[default]
+    Run,
+    Fail,
+}
+
+/// How waiting requests are merged along axis 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Batch {
+    /// The most rows in one merged request.
+    pub max: NonZeroUsize,
+    /// How long a request may wait for others to join it.
+    #[serde(default, rename = "wait_ms", deserialize_with = "values::ms")]
+    pub wait: Duration,
+}
+
+impl Batch {
+    pub fn new(max: NonZeroUsize, wait: Duration) -> Self {
+        Self { max, wait }
+    }
+}
+
+/// How requests arrive in `bench` and `simulate`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub enum Traffic {
+    /// As many as the model can take.
+    #[default]
+    Saturate,
+    Poisson {
+        #[serde(deserialize_with = "values::rate")]
+        per_second: f64,
+    },
+    Periodic {
+        #[serde(rename = "every_ms", deserialize_with = "values::positive_ms")]
+        every: Duration,
+    },
+}

@@ -1,0 +1,81 @@
+//! Reads a config from a file or from text.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::source::Source;
+use super::{ByteSize, Config, ConfigError, ModelConfig};
+
+/// Room for tens of thousands of models.
+const MAX_BYTES: u64 = 4 << 20;
+
+impl Config {
+    /// Reads a RON file. A bare `.onnx` path or `hf://` name stands for a host with one model,
+    /// named `model`.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let path = path.as_ref();
+        let model = ModelConfig::new(path);
+        let is_onnx = path
+            .extension()
+            .is_some_and(|e| e.eq_ignore_ascii_case("onnx"));
+        if is_onnx || model.hub_name().is_some() {
+            return Ok(Self::new().with_model(Self::SOLE_MODEL, model));
+        }
+        let name = path.display().to_string();
+        let fail = |cause: String| ConfigError::new(format!("cannot read {name}: {cause}"));
+        let text = read_text(path).map_err(fail)?;
+        // Absolute, so that the paths keep their meaning if the working directory changes.
+        let absolute = std::path::absolute(path).map_err(|error| fail(error.to_string()))?;
+        let folder = absolute.parent().unwrap_or(&absolute);
+        Self::parse(&name, &text, folder)
+    }
+
+    fn parse(name: &str, text: &str, folder: &Path) -> Result<Self, ConfigError> {
+        let source = Source {
+            name: name.to_owned(),
+            text: text.trim_start_matches('\u{feff}').into(),
+            folder: folder.to_owned(),
+        };
+        let mut config: Self = ron::Options::default()
+            .with_default_extension(ron::extensions::Extensions::IMPLICIT_SOME)
+            .from_str(&source.text)
+            .map_err(|error| source.error(None, error))?;
+        for model in config.models.values_mut() {
+            if model.hub_name().is_none() {
+                model.path = folder.join(&model.path);
+            }
+            let samples = model.samples.iter().map(|sample| folder.join(sample));
+            model.samples = samples.collect();
+        }
+        config.source = source;
+        Ok(config)
+    }
+}
+
+/// Reads RON text. Its relative paths start from the working directory.
+impl FromStr for Config {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        Self::parse("config", text, &PathBuf::new())
+    }
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > MAX_BYTES {
+        let limit = ByteSize(MAX_BYTES);
+        return Err(format!(
+            "a config may be at most {limit}; if this is a model, its name must end in .onnx"
+        ));
+    }
+    let text = String::from_utf8(bytes).ok().filter(|t| !t.contains('\0'));
+    text.ok_or_else(|| {
+        "it is not UTF-8 text; if it is UTF-16 or in another encoding, save it as UTF-8".to_owned()
+    })
+}
