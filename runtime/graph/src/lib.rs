@@ -1,0 +1,24 @@
+//! ONNX models as plain data: reading and writing them, and what can be told without running them.
+//!
+//! A [`Graph`] comes from a file ([`Graph::load`]), from the host ([`Graph::from_model`]) or from a
+//! [`GraphBuilder`]. Weights stay in the mapped file throughout.
+
+mod builder;
+mod constant;
+mod graph;
+pub mod limits;
+mod mapping;
+mod node;
+#[allow(clippy::all)]
+#[rustfmt::skip]
+pub mod proto;
+mod read;
+mod value;
+mod write;
+
+pub use builder::{GraphBuilder, NodeBuilder};
+pub use constant::Constant;
+pub use graph::Graph;
+pub use node::{Attribute, Node};
+pub use read::external_files;
+pub use value::{Dim, Type, Value, ValueId};

@@ -1,0 +1,60 @@
+//! Reads ONNX: decodes the file, inlines functions, finds the weights and builds the graph.
+
+mod external;
+mod import;
+mod tensor;
+
+use std::path::Path;
+
+use coreloom_abi::{Bytes, Error, OnnxModel, Result};
+use prost::Message;
+
+use crate::Graph;
+use crate::mapping::Mapping;
+use crate::proto::ModelProto;
+use external::Weights;
+
+/// How the small text file starts that Git leaves in place of a large one.
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
+impl Graph {
+    /// Reads an `.onnx` file and infers types and shapes. Weights are mapped, not read.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let load = || {
+            let file = Mapping::open(path).map_err(Error::new)?;
+            read(file.bytes(), Weights::beside(path, file))
+        };
+        load().map_err(|error| error.context(path.display()))
+    }
+
+    /// Like [`load`](Self::load), from the contents of a file that has no external data.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        read(bytes.into(), Weights::given(Vec::new()))
+    }
+
+    /// Undoes [`to_model`](Self::to_model). Types and shapes are taken as stated, and each weight
+    /// is held by its constant alone.
+    pub fn from_model(model: OnnxModel) -> Result<Self> {
+        import::model(decode(model.proto)?, Weights::given(model.weights))
+    }
+}
+
+/// The external data files that the model at `path` names, relative to its folder, sorted and
+/// once each. They need not exist. A name that leads out of the folder is an error.
+pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
+    let path = path.as_ref();
+    let list = || {
+        let file = Mapping::open(path).map_err(Error::new)?;
+        external::locations(&decode(file.bytes())?)
+    };
+    list().map_err(|error| error.context(path.display()))
+}
+
+fn read(bytes: Bytes, weights: Weights) -> Result<Graph> {
+    import::model(decode(bytes)?, weights)
+}
+
+fn decode(bytes: Bytes) -> Result<ModelProto> {
+    ModelProto::decode(bytes).map_err(|error| Error::new(format!("not an ONNX model: {error}")))
+}
