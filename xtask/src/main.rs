@@ -1,11 +1,28 @@
 //! Development tasks: `cargo xtask --help` lists them.
+//!
+//! This crate does not link the runtime, so that it builds in seconds. A task that needs the
+//! runtime has Cargo build a program, and starts that.
+
+pub mod assets;
+mod lint_python;
+pub mod process;
+mod setup;
 
 use clap::Parser;
 
 /// Development tasks for coreloom.
 #[derive(Parser)]
-enum Task {}
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run ruff and mypy
+    LintPython,
+    /// Install the peers and make the reference models; other tasks do so when they need to
+    Setup(setup::Args),
+}
 
 fn main() -> anyhow::Result<()> {
-    match Task::try_parse()? {}
+    match Task::parse() {
+        Task::LintPython => lint_python::run(),
+        Task::Setup(args) => setup::run(args),
+    }
 }

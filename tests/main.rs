@@ -1,0 +1,7 @@
+//! End-to-end tests, through the public library and the real `coreloom` command.
+//!
+//! They are modules of this one binary, because each binary costs a link of the whole runtime.
+
+pub mod support;
+
+mod command;

@@ -1,0 +1,77 @@
+//! Starting other programs: Cargo, Python, and what Cargo has built.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// The root of the repository.
+pub fn repository() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().expect("xtask is inside the repository")
+}
+
+/// Cargo, at the root of the repository.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(repository());
+    // `cargo run` describes xtask in these, and some build scripts run again when they change.
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Runs `cargo build` with `args`, which select one program, and gives that program's path.
+pub fn build(args: &[&str]) -> Result<PathBuf> {
+    let mut build = cargo();
+    build.args(["build", "--message-format=json-render-diagnostics"]);
+    let messages = output(build.args(args))?;
+    let executable = |line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        Some(PathBuf::from(message["executable"].as_str()?))
+    };
+    let found = messages.lines().rev().find_map(executable);
+    found.with_context(|| format!("`cargo build {}` made no program", args.join(" ")))
+}
+
+/// Runs a command that must succeed.
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status();
+    let status = status.with_context(|| format!("cannot start {}", describe(command)))?;
+    ensure!(
+        status.success(),
+        "{} ended with {status}",
+        describe(command)
+    );
+    Ok(())
+}
+
+/// Runs a command that must succeed, and gives its standard output.
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot start {}", describe(command)))?;
+    let status = output.status;
+    ensure!(
+        status.success(),
+        "{} ended with {status}",
+        describe(command)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Whether a program of this name is on `PATH`.
+pub fn on_path(program: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).any(|folder| folder.join(program).is_file())
+}
+
+/// The command line, for a message.
+pub fn describe(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    let words: Vec<_> = words.map(|word| word.to_string_lossy()).collect();
+    format!("`{}`", words.join(" "))
+}
