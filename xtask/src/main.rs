@@ -1,12 +1,13 @@
 //! Development tasks: `cargo xtask --help` lists them.
 //!
-//! This crate does not link the runtime, so that it builds in seconds. A task that needs the
-//! runtime has Cargo build a program, and starts that.
+//! This crate does not link the host, so that it builds in seconds. A task that needs the
+//! host has Cargo build a program, and starts that.
 
 pub mod assets;
 mod lint_python;
 pub mod process;
 mod setup;
+mod topologies;
 
 use clap::Parser;
 
@@ -18,11 +19,14 @@ enum Task {
     LintPython,
     /// Install the peers and make the reference models; other tasks do so when they need to
     Setup(setup::Args),
+    /// Check the sysfs reader against a folder of recorded machines
+    Topologies(topologies::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::LintPython => lint_python::run(),
         Task::Setup(args) => setup::run(args),
+        Task::Topologies(args) => topologies::run(args),
     }
 }
