@@ -203,6 +203,10 @@ impl<'a> Tensor<'a> {
     pub fn is_owned(&self) -> bool {
         self.owner.is_some()
     }
+
+    pub(crate) fn owner(&self) -> Option<Arc<dyn Send + Sync>> {
+        self.owner.clone()
+    }
 }
 
 /// Equal types, shapes and bits.

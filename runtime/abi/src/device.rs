@@ -1,0 +1,165 @@
+//! Devices in general, and the first kind: those whose requests are loops for the host's workers.
+
+use std::ops::Range;
+
+use crate::{CpuSet, Error, ErrorKind, Loop, Machine, OnnxModel, Plugin, Priority, Result, Tensor};
+
+/// What both kinds of device answer without compiling.
+pub trait Device: Plugin {
+    /// The nodes of `model` that it cannot run.
+    fn query(&self, model: OnnxModel) -> Result<Vec<Refusal>>;
+
+    /// About how many bytes `model` would take once compiled.
+    fn estimate(&self, model: OnnxModel) -> Result<u64>;
+}
+
+/// A node that a device cannot run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// Its index among the graph's nodes.
+    pub node: usize,
+    pub reason: String,
+}
+
+impl Refusal {
+    pub fn new(node: usize, reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        Self { node, reason }
+    }
+}
+
+/// Where a model will run.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Setting {
+    pub machine: Machine,
+    /// The most that compiled weights should take. A device then skips what would expand them.
+    pub memory_bytes: Option<u64>,
+    /// For an engine: the CPUs of its threads, and how many may run at once, the entering one
+    /// included. A step device ignores these, so that its results do not depend on them.
+    pub cpus: CpuSet,
+    pub threads: usize,
+    pub priority: Priority,
+}
+
+impl Setting {
+    /// Every allowed CPU of `machine`, with no limit on memory.
+    pub fn new(machine: Machine) -> Self {
+        let cpus = machine.allowed();
+        Self {
+            machine,
+            threads: cpus.len(),
+            cpus,
+            ..Self::default()
+        }
+    }
+}
+
+/// A device without threads of its own.
+pub trait StepDevice: Device {
+    /// Packs the weights. Needs no shapes.
+    fn compile(&self, model: OnnxModel, setting: &Setting) -> Result<Box<dyn Program>>;
+
+    /// Lists the steps for inputs of these shapes, without packing or computing. Where they
+    /// depend on the inputs' values, the error names the node that needs them.
+    fn describe(
+        &self,
+        model: OnnxModel,
+        setting: &Setting,
+        shapes: &[Vec<usize>],
+    ) -> Result<Description>;
+}
+
+/// What a request would do.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Description {
+    /// Each step's label and loop.
+    pub steps: Vec<(String, Loop)>,
+    pub working_bytes: u64,
+}
+
+/// A compiled model. Any number of requests run on it at once.
+pub trait Program: Send + Sync {
+    /// Makes one request's state. Inputs come in the graph's order.
+    fn begin<'a>(
+        &'a self,
+        inputs: Vec<Tensor<'a>>,
+        budget: &'a dyn Budget,
+    ) -> Result<Box<dyn Request + 'a>>;
+
+    /// The bytes that it holds for as long as it lives.
+    fn weight_bytes(&self) -> u64;
+
+    /// The working memory that it keeps for the next request.
+    fn idle_bytes(&self) -> u64 {
+        0
+    }
+
+    /// Gives that memory back.
+    fn trim(&self) {}
+}
+
+/// The host's say over a request's working memory. All of it is released when the request ends.
+pub trait Budget: Send + Sync {
+    /// Whether the request may use `bytes` more, newly allocated or kept from an earlier one.
+    fn try_reserve(&self, bytes: u64) -> bool;
+
+    /// [`Budget::try_reserve`], with the error to report.
+    fn reserve(&self, bytes: u64) -> Result<()> {
+        if self.try_reserve(bytes) {
+            return Ok(());
+        }
+        let message = format!("{bytes} bytes of working memory would exceed the memory budget");
+        Err(Error::of_kind(ErrorKind::OutOfMemory, message))
+    }
+}
+
+impl<F: Fn(u64) -> bool + Send + Sync> Budget for F {
+    fn try_reserve(&self, bytes: u64) -> bool {
+        self(bytes)
+    }
+}
+
+/// One request. It may move between threads, and may be dropped between any two blocks.
+pub trait Request: Send + Sync {
+    /// Gives the next step, or the outputs. Called first, and when a step's units have all run.
+    fn next(&mut self) -> Result<Progress<'_>>;
+
+    /// Computes some units of the current step. `scratch` has at least the step's
+    /// `scratch_bytes`, is aligned to 64, and holds nothing from one block to the next.
+    ///
+    /// # Safety
+    /// `units` lies within the current step, and no unit of a step is run twice. An
+    /// implementation may rely on that to write to shared memory without locks.
+    unsafe fn run(&self, units: Range<usize>, scratch: &mut [u8]) -> Result<()>;
+}
+
+/// What a request does next.
+#[derive(Debug)]
+pub enum Progress<'a> {
+    Step(Step<'a>),
+    /// The outputs, in the graph's order.
+    Done(Vec<Tensor<'static>>),
+}
+
+/// One parallel loop of a request. It has at least one unit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Step<'a> {
+    /// What it computes, for profiles and traces: the operator, then any details after a space.
+    pub label: &'a str,
+    pub work: Loop,
+    pub scratch_bytes: usize,
+}
+
+impl<'a> Step<'a> {
+    pub const fn new(label: &'a str, work: Loop, scratch_bytes: usize) -> Self {
+        Self {
+            label,
+            work,
+            scratch_bytes,
+        }
+    }
+}
