@@ -3,7 +3,7 @@
 //! ```text
 //! Linux, live or under a sysroot ─┐               ┌─ machine()  for placers and devices
 //! a RON file, or a built-in name ─┴─► Topology ───┼─ costs()    for the simulator
-//!                                                 └─ to_ron(), Display
+//!                                                 └─ to_ron()
 //! ```
 //!
 //! ```

@@ -115,3 +115,93 @@ fn narrowed(set: Option<CpuSet>, limit: Option<&CpuSet>) -> Option<CpuSet> {
         (set, limit) => set.or(limit.cloned()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sysfs::fixture::{Tree, set};
+
+    fn version_2() -> Tree {
+        let tree = Tree::new("0-7");
+        let mount = "30 25 0:26 / /my\\040groups rw shared:4 - cgroup2 cgroup2 rw";
+        tree.file("proc/self/mountinfo", mount);
+        tree.file("proc/self/cgroup", "0::/pod/app");
+        tree.file("my groups/pod/app/cpu.max", "max 100000");
+        tree.file("my groups/pod/app/memory.max", "max");
+        tree
+    }
+
+    #[test]
+    fn the_tightest_ancestor_sets_the_quota_and_the_memory() {
+        let tree = version_2();
+        let reader = LimitsReader::from_sysroot(tree.root());
+        let read = || (reader.read().quota_cpus, reader.read().memory_limit_bytes);
+        assert_eq!(read(), (None, None));
+        tree.file("my groups/pod/cpu.max", "150000 100000");
+        tree.file("my groups/pod/memory.max", 4096);
+        assert_eq!(read(), (Some(1.5), Some(4096)));
+        tree.file("my groups/pod/app/cpu.max", "400000 100000");
+        assert_eq!(read(), (Some(1.5), Some(4096)));
+        tree.file("my groups/pod/app/cpu.max", "25000 50000");
+        assert_eq!(read(), (Some(0.5), Some(4096)));
+    }
+
+    #[test]
+    fn version_1_is_read_in_a_container_that_sees_only_its_own_group() {
+        let tree = Tree::new("0-7");
+        let mount = |name| format!("1 0 0:1 /docker/a /cg/{name} ro - cgroup cgroup rw,{name}\n");
+        let mounts = ["cpuset", "cpu,cpuacct", "memory"].map(mount).concat();
+        let unified = "2 0 0:2 / /cg/unified rw - cgroup2 cgroup2 rw";
+        tree.file("proc/self/mountinfo", mounts + unified);
+        let groups = "3:cpuset:/docker/a\n2:cpu,cpuacct:/docker/a/job\n1:memory:/docker/a\n0::/";
+        tree.file("proc/self/cgroup", groups);
+        tree.file("cg/cpuset/cpuset.cpus", "0-63");
+        tree.file("cg/cpuset/cpuset.effective_cpus", "2-3,9");
+        tree.file("cg/cpu,cpuacct/cpu.cfs_quota_us", -1);
+        tree.file("cg/cpu,cpuacct/job/cpu.cfs_quota_us", 200_000);
+        tree.file("cg/cpu,cpuacct/job/cpu.cfs_period_us", 50_000);
+        tree.file("cg/memory/memory.limit_in_bytes", "9223372036854771712");
+        let topology = tree.read();
+        assert_eq!(topology.allowed, Some(set("2-3")));
+        assert_eq!(topology.quota_cpus, Some(4.0));
+        assert_eq!(topology.memory_limit_bytes, None);
+    }
+
+    #[test]
+    fn without_a_mount_table_the_usual_place_is_tried() {
+        let tree = Tree::new("0-3");
+        tree.file("sys/fs/cgroup/cpu.max", "250000 100000");
+        assert_eq!(tree.read().machine().quota_cpus, Some(2.5));
+    }
+
+    #[test]
+    fn a_changed_cpuset_is_followed_but_never_past_a_narrower_mask() {
+        let cases = [
+            ("0-3", "0-7", "0-7"),
+            ("1-2", "0-7", "1-2"),
+            ("1-2", "6-7", "6-7"),
+        ];
+        for (mask, later_cpuset, allowed) in cases {
+            let tree = version_2();
+            tree.file("proc/self/status", format!("Cpus_allowed_list:\t{mask}"));
+            tree.file("my groups/pod/cpuset.cpus.effective", "0-3");
+            let mut machine = tree.read().machine();
+            assert_eq!(machine.allowed(), set(mask));
+
+            let reader = LimitsReader::from_sysroot(tree.root());
+            tree.file("my groups/pod/cpuset.cpus.effective", later_cpuset);
+            reader.read().apply_to(&mut machine);
+            assert_eq!(machine.allowed(), set(allowed), "under the mask {mask}");
+        }
+    }
+
+    #[test]
+    fn a_bad_quota_is_reported_and_not_applied() {
+        let tree = version_2();
+        tree.file("my groups/pod/cpu.max", "lots");
+        let topology = tree.read();
+        assert_eq!(topology.quota_cpus, None);
+        let note = "could not read /my groups/pod/cpu.max: not a quota";
+        assert_eq!(topology.notes, [note]);
+    }
+}

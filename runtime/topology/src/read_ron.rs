@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use coreloom_abi::{CpuSet, Error, Result};
+use coreloom_abi::{CpuSet, Error, Result, options};
+use serde::{Deserialize, Deserializer, de};
 
 use crate::sysfs::files::read_small_file;
 use crate::topology::VERSION;
@@ -13,30 +14,30 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_CPUS: usize = 8192;
 
 impl Topology {
+    /// Reads a file. An error starts with its path, and its line and column where it has them.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let read = || {
-            let bytes = read_small_file(path, MAX_FILE_BYTES).map_err(Error::new)?;
-            Self::from_ron(&String::from_utf8(bytes).map_err(Error::new)?)
-        };
-        read().map_err(|error| error.context(path.display()))
+        let file = path.as_ref().display();
+        let bytes = read_small_file(path.as_ref(), MAX_FILE_BYTES);
+        let bytes = bytes.map_err(|error| Error::new(error).context(&file))?;
+        let text = String::from_utf8(bytes).map_err(|error| Error::new(error).context(&file))?;
+        let text = text.trim_start_matches('\u{feff}');
+        Self::from_ron(text).map_err(|error| {
+            let Some(span) = error.span.clone() else {
+                return error.context(file);
+            };
+            let before = &text[..span.start];
+            let line = before.matches('\n').count() + 1;
+            let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
+            error.context(format!("{file}:{line}:{column}"))
+        })
     }
 
     pub fn from_ron(text: &str) -> Result<Self> {
-        let options = ron::Options::default()
-            .with_default_extension(ron::extensions::Extensions::IMPLICIT_SOME);
-        let topology: Self = options.from_str(text).map_err(Error::new)?;
-        topology.check().map_err(Error::new)?;
+        let topology: Self = options::parse(text)?;
+        topology.check_sets().map_err(Error::new)?;
+        topology.check_cores_are_whole().map_err(Error::new)?;
+        topology.check_numbers().map_err(Error::new)?;
         Ok(topology)
-    }
-
-    fn check(&self) -> Result<(), String> {
-        if self.version != VERSION {
-            return Err(format!("version {}", self.version));
-        }
-        self.check_sets()?;
-        self.check_cores_are_whole()?;
-        self.check_numbers()
     }
 
     fn check_sets(&self) -> Result<(), String> {
@@ -119,6 +120,16 @@ impl Topology {
     }
 }
 
+/// Refuses another version at once, before its other fields can be taken for mistakes.
+pub(crate) fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    match u32::deserialize(deserializer)? {
+        VERSION => Ok(VERSION),
+        other => Err(de::Error::custom(format!(
+            "this is version {other} of the topology format, and this build reads version {VERSION}"
+        ))),
+    }
+}
+
 /// The union of `sets`, if none is empty, no two overlap and all lie in `online`.
 fn disjoint_within(field: &str, sets: &[&CpuSet], online: &CpuSet) -> Result<CpuSet, String> {
     let mut seen = CpuSet::new();
@@ -138,4 +149,58 @@ fn disjoint_within(field: &str, sets: &[&CpuSet], online: &CpuSet) -> Result<Cpu
         seen |= set;
     }
     Ok(seen)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(fields: &str) -> Result<Topology> {
+        let tiers = r#"[(cpus: "0-1"), (cpus: "2-3", class: Efficient, speed: 0.5)]"#;
+        Topology::from_ron(&format!("(version: 1, tiers: {tiers}, {fields})"))
+    }
+
+    #[test]
+    fn what_a_file_leaves_out_is_flat_and_assumed() {
+        let topology = with("quota_cpus: 2, costs: (wake_us: Measured(7))").unwrap();
+        let machine = topology.machine();
+        assert_eq!(machine.one_per_core(&machine.allowed()).len(), 4);
+        assert_eq!(machine.quota_cpus, Some(2.0));
+        assert_eq!(topology.costs().wake_us, Figure::Measured(7.0));
+        assert!(!topology.costs().near_hop_ns.is_measured());
+    }
+
+    #[test]
+    fn impossible_machines_are_refused_with_the_cause() {
+        let cases = [
+            (r#"siblings: ["0-1", "1"]"#, "`siblings` names CPUs 1 twice"),
+            (r#"siblings: ["1-2"]"#, "in different tiers"),
+            (r#"l3: [(shared_by: ["0-7"])]"#, "4-7, which are in no tier"),
+            (r#"nodes: {1: "0-1"}"#, "`nodes` leaves out CPUs 2-3"),
+            (r#"allowed: """#, "`allowed` has an empty CPU list"),
+            (r#"offline: "3-4""#, "CPUs 3 are `offline`"),
+            ("quota_cpus: 0", "`quota_cpus` must be from"),
+            ("costs: (wake_us: Assumed(NaN))", "`wake_us` must be from"),
+        ];
+        for (fields, cause) in cases {
+            let error = with(fields).unwrap_err().to_string();
+            assert!(error.contains(cause), "{fields}: {error}");
+        }
+        let error = |text| Topology::from_ron(text).unwrap_err().to_string();
+        assert!(error("(version: 1, tiers: [])").contains("from 1 to 8192 CPUs"));
+        assert!(error("(version: 2, dies: [])").contains("version 2 of the topology format"));
+    }
+
+    #[test]
+    fn a_slip_is_shown_at_its_line_in_a_file_saved_on_windows() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(
+            &file,
+            "\u{feff}Topology(\r\n  version: 1,\r\n  teirs: [],\r\n)",
+        )
+        .unwrap();
+        let error = Topology::from_file(&file).unwrap_err().to_string();
+        let expected = ":3:3: unknown field `teirs`; did you mean `tiers`?";
+        assert!(error.ends_with(expected), "{error}");
+    }
 }

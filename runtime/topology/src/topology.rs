@@ -16,6 +16,7 @@ pub(crate) const VERSION: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Topology {
+    #[serde(deserialize_with = "crate::read_ron::known_version")]
     pub(crate) version: u32,
     #[serde(default)]
     pub name: String,

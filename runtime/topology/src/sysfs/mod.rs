@@ -5,7 +5,11 @@
 pub(crate) mod cgroups;
 mod cpuinfo;
 pub(crate) mod files;
+#[cfg(test)]
+pub(crate) mod fixture;
 mod groups;
+#[cfg(test)]
+mod tests;
 mod tiers;
 
 use std::path::Path;
