@@ -6,6 +6,7 @@
 pub mod assets;
 mod lint_python;
 pub mod process;
+mod schema;
 mod setup;
 mod topologies;
 
@@ -17,6 +18,8 @@ use clap::Parser;
 enum Task {
     /// Run ruff and mypy
     LintPython,
+    /// Regenerate ONNX's messages and its table of operators
+    Schema,
     /// Install the peers and make the reference models; other tasks do so when they need to
     Setup(setup::Args),
     /// Check the sysfs reader against a folder of recorded machines
@@ -26,6 +29,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::LintPython => lint_python::run(),
+        Task::Schema => schema::run(),
         Task::Setup(args) => setup::run(args),
         Task::Topologies(args) => topologies::run(args),
     }

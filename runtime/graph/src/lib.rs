@@ -5,10 +5,13 @@
 
 mod builder;
 mod constant;
+mod extract;
 mod graph;
 pub mod limits;
 mod mapping;
 mod node;
+mod operators;
+pub mod partition;
 #[allow(clippy::all)]
 #[rustfmt::skip]
 pub mod proto;
@@ -20,5 +23,6 @@ pub use builder::{GraphBuilder, NodeBuilder};
 pub use constant::Constant;
 pub use graph::Graph;
 pub use node::{Attribute, Node};
+pub use operators::{check_operator_name, operator_names};
 pub use read::external_files;
 pub use value::{Dim, Type, Value, ValueId};

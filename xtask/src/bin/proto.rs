@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 
 const HEADER: &str = "\
-//! ONNX's messages. `cargo xtask proto` generates this file from `onnx-ml.proto`, which is the ONNX
-//! project's (release 1.24.0, Apache-2.0).
+//! ONNX's messages. `cargo xtask schema` generates this file from `onnx-ml.proto`, which is ONNX's
+//! own (Apache-2.0).
 
 ";
 
