@@ -47,6 +47,11 @@ impl Tier {
             bytes_per_ns,
         }
     }
+
+    /// How long one of these workers would take over all of `work`.
+    pub fn nanos(&self, work: &Loop) -> f64 {
+        (work.flops as f64 / self.flops_per_ns).max(work.bytes as f64 / self.bytes_per_ns)
+    }
 }
 
 /// How the workers of one tier take part in a loop.

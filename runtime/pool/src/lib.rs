@@ -1,0 +1,3 @@
+//! Workers and parallel loops. This crate knows nothing of models.
+
+pub mod policy;
