@@ -7,8 +7,7 @@ use crate::{Error, Result};
 
 /// Reads `text`. An error has a byte span within it, and a suggestion where a name is near.
 pub fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
-    let extensions = Extensions::IMPLICIT_SOME | Extensions::UNWRAP_VARIANT_NEWTYPES;
-    let options = ron::Options::default().with_default_extension(extensions);
+    let options = ron::Options::default().with_default_extension(Extensions::IMPLICIT_SOME);
     options.from_str(text).map_err(|error| {
         let start = byte_offset(text, error.span.start);
         let end = byte_offset(text, error.span.end).max(start);

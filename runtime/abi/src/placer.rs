@@ -169,6 +169,9 @@ pub struct Grant {
     pub smt: Option<bool>,
     /// The most threads that run for it at once, on whichever of its CPUs.
     pub width: Option<u32>,
+    /// These very CPUs were asked for. Its threads then keep to them under a quota too, and a
+    /// `Latency` stream is not narrowed to one NUMA node.
+    pub exact: bool,
     /// Why, for the plan. One reason a line.
     pub reason: String,
 }

@@ -2,6 +2,8 @@
 
 pub mod config;
 pub mod npy;
+pub mod placement;
+pub mod plugins;
 pub mod report;
 pub mod workload;
 

@@ -147,6 +147,7 @@ impl ToRaw for Result<Grant, String> {
                 Some(false) => raw::SMT_OFF,
             },
             width: grant.width.unwrap_or(0),
+            exact: grant.exact,
             refused: self.is_err(),
         }
     }
@@ -169,6 +170,7 @@ impl FromRaw<raw::Grant> for Result<Grant, String> {
                     .collect::<Result<_>>()?,
                 smt: variant("smt", raw.smt, &[None, Some(true), Some(false)])?,
                 width: (raw.width > 0).then_some(raw.width),
+                exact: raw.exact,
                 reason,
             }))
         }

@@ -119,6 +119,8 @@ pub struct Grant {
     pub smt: u32,
     /// The most threads that run for it at once, or 0 for no limit.
     pub width: u32,
+    /// These very CPUs were asked for, so its threads keep to them under a quota too.
+    pub exact: bool,
     /// The demand cannot be met, and only `reason` counts.
     pub refused: bool,
 }

@@ -1,6 +1,7 @@
 //! What the user asks for: the RON file as plain data, which code can build too.
 
 mod choice;
+mod environment;
 mod error;
 mod model;
 mod read;
@@ -14,8 +15,10 @@ use coreloom_abi::CpuSet;
 use serde::Deserialize;
 
 pub use choice::{Place, PluginChoice};
+pub use coreloom_abi::{Hint, Priority};
+pub use environment::Environment;
 pub use error::{ConfigError, Location};
-pub use model::{Batch, Hint, ModelConfig, Priority, Queue, RunOn, Traffic, WhenFull, WhenLate};
+pub use model::{Batch, ModelConfig, Queue, RunOn, Traffic, WhenFull, WhenLate};
 pub use values::ByteSize;
 
 /// Everything that one host is asked to do.

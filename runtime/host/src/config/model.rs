@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use coreloom_abi::{Hint, Priority};
 use serde::Deserialize;
 
 use super::{Place, PluginChoice, choice, values};
@@ -83,26 +84,6 @@ impl RunOn {
             Self::Only(device) => std::slice::from_ref(device),
         }
     }
-}
-
-/// What a model's CPUs should be arranged for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[non_exhaustive]
-pub enum Hint {
-    /// One stream, so that each request ends as soon as it can.
-    #[default]
-    Latency,
-    /// Several streams, so that the most requests end each second.
-    Throughput,
-}
-
-/// Who goes first on a shared CPU. `High` is the greatest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize)]
-pub enum Priority {
-    Low,
-    #[default]
-    Medium,
-    High,
 }
 
 /// What happens to requests that cannot start at once.

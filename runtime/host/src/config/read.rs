@@ -5,11 +5,15 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use coreloom_abi::{Error, options};
+
 use super::source::Source;
 use super::{ByteSize, Config, ConfigError, ModelConfig};
 
 /// Room for tens of thousands of models.
 const MAX_BYTES: u64 = 4 << 20;
+
+const EXAMPLE: &str = r#"the shortest is Host(models: {"name": (path: "model.onnx")})"#;
 
 impl Config {
     /// Reads a RON file. A bare `.onnx` path or `hf://` name stands for a host with one model,
@@ -38,10 +42,8 @@ impl Config {
             text: text.trim_start_matches('\u{feff}').into(),
             folder: folder.to_owned(),
         };
-        let mut config: Self = ron::Options::default()
-            .with_default_extension(ron::extensions::Extensions::IMPLICIT_SOME)
-            .from_str(&source.text)
-            .map_err(|error| source.error(None, error))?;
+        let mut config: Self =
+            options::parse(&source.text).map_err(|error| explain(&source, error))?;
         for model in config.models.values_mut() {
             if model.hub_name().is_none() {
                 model.path = folder.join(&model.path);
@@ -78,4 +80,19 @@ fn read_text(path: &Path) -> Result<String, String> {
     text.ok_or_else(|| {
         "it is not UTF-8 text; if it is UTF-16 or in another encoding, save it as UTF-8".to_owned()
     })
+}
+
+/// Where the parser stumbles on the very first word, the file is most likely not RON at all.
+fn explain(source: &Source, error: Error) -> ConfigError {
+    let is_slip = error.message.contains("did you mean");
+    let lines = source.text.lines().map(str::trim_start);
+    let mut code = lines.filter(|line| !line.is_empty() && !line.starts_with("//"));
+    let first = code.next().unwrap_or_default();
+    let is_ron = ["Host", "(", "/*", "#!["].map(|start| first.starts_with(start));
+    let message = match is_ron.contains(&true) || is_slip {
+        true => error.message,
+        false if first.is_empty() => format!("the config is empty; {EXAMPLE}"),
+        false => format!("the config must be RON, not YAML, JSON or TOML; {EXAMPLE}"),
+    };
+    source.error(error.span, message)
 }

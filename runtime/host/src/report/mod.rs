@@ -205,6 +205,7 @@ mod tests {
             the mean request of "busy":
             step    times    ms   share  GFLOP/s  GB/s
             MatMul      3  2.00  100.0%      100  5.00
-        "#]].assert_eq(&report().to_string());
+        "#]]
+        .assert_eq(&report().to_string());
     }
 }
