@@ -4,6 +4,8 @@
 //! host has Cargo build a program, and starts that.
 
 pub mod assets;
+mod compare;
+pub mod engines;
 mod lint_python;
 pub mod process;
 mod schema;
@@ -16,6 +18,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Time coreloom beside ONNX Runtime and OpenVINO
+    Compare(compare::Args),
     /// Run ruff and mypy
     LintPython,
     /// Regenerate ONNX's messages and its table of operators
@@ -28,6 +32,7 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Compare(args) => compare::run(args),
         Task::LintPython => lint_python::run(),
         Task::Schema => schema::run(),
         Task::Setup(args) => setup::run(args),

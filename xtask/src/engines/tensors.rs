@@ -1,0 +1,78 @@
+//! Inputs and answers as files in a scratch folder, made and compared by NumPy.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::child::{self, Child};
+use crate::assets::Python;
+
+/// The size of a request.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub batch: usize,
+    /// For every other open dimension, but the sides of an image, which are 224.
+    pub tokens: usize,
+    /// Whether attention masks hide the end of each row, a different length in each.
+    pub padded: bool,
+}
+
+impl Shape {
+    pub fn new(batch: usize, tokens: usize) -> Self {
+        Self {
+            batch,
+            tokens,
+            padded: false,
+        }
+    }
+}
+
+pub struct Inputs {
+    pub file: PathBuf,
+    /// The size of each of the model's named dimensions.
+    pub dimensions: BTreeMap<String, usize>,
+}
+
+pub struct Tensors {
+    child: RefCell<Child>,
+    scratch: TempDir,
+    files: Cell<usize>,
+}
+
+impl Tensors {
+    pub fn new(python: &Python) -> Result<Self> {
+        let child = Child::start("NumPy", python.script("tensors"), &child::allowed_cpus()?)?;
+        Ok(Self {
+            child: RefCell::new(child),
+            scratch: TempDir::new()?,
+            files: Cell::new(0),
+        })
+    }
+
+    /// A new name in the scratch folder.
+    pub fn file(&self, extension: &str) -> PathBuf {
+        let number = self.files.replace(self.files.get() + 1);
+        self.scratch.path().join(format!("{number}.{extension}"))
+    }
+
+    /// Seeded inputs: normal floats, random `input_ids`, masks of ones, and otherwise zeros.
+    pub fn inputs(&self, model: &Path, shape: Shape) -> Result<Inputs> {
+        let file = self.file("npz");
+        let dimensions = self.child.borrow_mut().ask(&json!({
+            "do": "inputs", "model": model, "file": file,
+            "batch": shape.batch, "tokens": shape.tokens, "padded": shape.padded,
+        }))?;
+        let dimensions = serde_json::from_value(dimensions)?;
+        Ok(Inputs { file, dimensions })
+    }
+
+    /// The largest relative L2 error of any output. Names, types and shapes must be equal.
+    pub fn distance(&self, found: &Path, expected: &Path) -> Result<f64> {
+        let request = json!({"do": "distance", "found": found, "expected": expected});
+        self.child.borrow_mut().ask_for("distance", &request)
+    }
+}
