@@ -1,5 +1,8 @@
 """Makes inputs for a model, and measures how far apart two answers are."""
 
+import zlib
+from pathlib import Path
+from struct import pack
 from typing import Any
 
 import numpy as np
@@ -52,6 +55,31 @@ class Tensors:
             weights = {weight.name for weight in graph.initializer}
             self.declared[model] = [value for value in graph.input if value.name not in weights]
         return self.declared[model]
+
+    def picture(self, png: str, name: str, file: str) -> object:
+        """Draws coloured rings, and writes them also as an ImageNet classifier's input."""
+        side, margin = IMAGE_SIDE + 32, 16
+        y, x = np.mgrid[:side, :side]
+        waves = [np.sin(np.hypot(x - 100, y - 140) / period) for period in (5, 9, 17)]
+        pixels = (127.5 * (1 + np.stack(waves, axis=-1))).astype(np.uint8)
+
+        def chunk(content: bytes) -> bytes:
+            return pack(">I", len(content) - 4) + content + pack(">I", zlib.crc32(content))
+
+        header = b"IHDR" + pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+        rows = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels))
+        Path(png).write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(rows) + chunk(b"IEND"))
+
+        middle = pixels[margin:-margin, margin:-margin] / 255
+        scaled = (middle - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+        arrays: dict[str, Any] = {name: scaled.transpose(2, 0, 1)[None].astype(np.float32)}
+        np.savez(file, **arrays)
+        return {}
+
+    def largest(self, file: str, count: int) -> object:
+        """The positions of the largest elements of the file's only array."""
+        (array,) = np.load(file).values()
+        return {"positions": np.argsort(-array.ravel())[:count].tolist()}
 
     def distance(self, found: str, expected: str) -> object:
         """The largest relative L2 error of any output."""

@@ -8,6 +8,7 @@
 //! | `export/` | Python with PyTorch, needed only to make a missing model |
 //! | `models/` | the reference models |
 //! | `node-cases/` | ONNX's own operator test cases |
+//! | `rust-aarch64/` | a Rust compiler for ARM, where rustup has not installed that target |
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -91,15 +92,21 @@ fn exporter() -> Result<Python> {
     let root = folder()?.join("export");
     // PyPI's PyTorch brings gigabytes of CUDA libraries, and conda-forge's does not.
     if !root.exists() && on_path("micromamba") {
-        let mut create = Command::new("micromamba");
-        create.args(["create", "--yes", "--quiet", "--override-channels"]);
-        create.args(["--channel", "conda-forge", "--prefix"]);
-        run(create.arg(&root).args(TORCH_FROM_CONDA))?;
+        conda_environment(&root, TORCH_FROM_CONDA)?;
     }
     let python = Python::venv(root)?;
     python.install(TORCH, &[])?;
     python.install(EXPORTERS, &[])?;
     Ok(python)
+}
+
+/// Has micromamba install packages from conda-forge under `root`.
+pub fn conda_environment(root: &Path, packages: &[&str]) -> Result<()> {
+    eprintln!("installing {}", packages.join(" "));
+    let mut create = Command::new("micromamba");
+    create.args(["create", "--yes", "--quiet", "--override-channels"]);
+    create.args(["--channel", "conda-forge", "--prefix"]);
+    run(create.arg(root).args(packages))
 }
 
 /// A Python environment.

@@ -7,10 +7,12 @@ pub mod assets;
 mod compare;
 pub mod engines;
 mod lint_python;
+mod neon;
 pub mod process;
 mod schema;
 mod setup;
 mod topologies;
+mod verify;
 
 use clap::Parser;
 
@@ -22,20 +24,26 @@ enum Task {
     Compare(compare::Args),
     /// Run ruff and mypy
     LintPython,
+    /// Test the NEON kernels under qemu-user
+    Neon(neon::Args),
     /// Regenerate ONNX's messages and its table of operators
     Schema,
     /// Install the peers and make the reference models; other tasks do so when they need to
     Setup(setup::Args),
     /// Check the sysfs reader against a folder of recorded machines
     Topologies(topologies::Args),
+    /// Run the slow checks, on real models
+    Verify(verify::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Compare(args) => compare::run(args),
         Task::LintPython => lint_python::run(),
+        Task::Neon(args) => neon::run(args),
         Task::Schema => schema::run(),
         Task::Setup(args) => setup::run(args),
         Task::Topologies(args) => topologies::run(args),
+        Task::Verify(args) => verify::run(args),
     }
 }

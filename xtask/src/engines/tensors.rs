@@ -70,6 +70,20 @@ impl Tensors {
         Ok(Inputs { file, dimensions })
     }
 
+    /// A drawing: as a PNG file, and as the input `name` of an ImageNet classifier.
+    pub fn picture(&self, name: &str) -> Result<(PathBuf, PathBuf)> {
+        let (png, file) = (self.file("png"), self.file("npz"));
+        let request = json!({"do": "picture", "png": png, "name": name, "file": file});
+        self.child.borrow_mut().ask(&request)?;
+        Ok((png, file))
+    }
+
+    /// The positions of the `count` largest elements of a file's only tensor.
+    pub fn largest(&self, file: &Path, count: usize) -> Result<Vec<usize>> {
+        let request = json!({"do": "largest", "file": file, "count": count});
+        self.child.borrow_mut().ask_for("positions", &request)
+    }
+
     /// The largest relative L2 error of any output. Names, types and shapes must be equal.
     pub fn distance(&self, found: &Path, expected: &Path) -> Result<f64> {
         let request = json!({"do": "distance", "found": found, "expected": expected});
