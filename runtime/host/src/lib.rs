@@ -3,8 +3,10 @@
 pub mod config;
 pub mod npy;
 pub mod placement;
+pub mod plan;
 pub mod plugins;
 pub mod report;
 pub mod workload;
 
 pub use config::{Config, ConfigError};
+pub use plan::Plan;

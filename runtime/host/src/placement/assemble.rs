@@ -130,7 +130,7 @@ impl<'a> Seat<'a> {
             let working = working.as_ref().unwrap_or(cpus);
             let mut arranged = streamer.arrange(self.tenant, self.grant, working);
             for stream in &mut arranged.streams {
-                stream.borrowed = &stream.cpus & lent;
+                stream.borrowed = &stream.cpus.iter().copied().collect() & lent;
             }
             let team = Team {
                 cpus: arranged.node.unwrap_or_else(|| cpus.clone()),

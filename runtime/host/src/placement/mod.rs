@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use coreloom_abi::{CpuId, CpuSet, Hold, Load, Machine};
 
+pub use coreloom_pool::policy::Stream;
 pub use solver::Solver;
 pub use tenant::DeviceCpus;
 
@@ -86,14 +87,15 @@ impl Allotment {
 pub struct Team {
     /// Where its threads may run, which is the mask for an engine's threads.
     pub cpus: CpuSet,
-    /// At least one. Streams overlap only if the config asks for more than there are threads.
+    /// The workers of each request that runs at once, as keys of [`Placement::workers`]. There is
+    /// at least one, and they overlap only if the config asks for more than there are threads.
     pub streams: Vec<Stream>,
 }
 
 impl Team {
     /// The workers of all its streams.
     pub fn workers(&self) -> CpuSet {
-        union(self.streams.iter().map(|stream| &stream.cpus))
+        workers_of(&self.streams)
     }
 
     /// The most threads that run for it at once.
@@ -101,18 +103,6 @@ impl Team {
         let widths = self.streams.iter().map(|stream| stream.width);
         widths.sum::<usize>().min(self.workers().len())
     }
-}
-
-/// The workers that one request runs on.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stream {
-    /// Keys of [`Placement::workers`]. Never empty.
-    pub cpus: CpuSet,
-    /// Those of `cpus` that another lends, and takes back whatever the priorities.
-    pub borrowed: CpuSet,
-    /// How many of them work on the request at once.
-    pub width: usize,
 }
 
 /// CPUs that no worker runs on.
@@ -142,6 +132,14 @@ impl Moment {
             ..Self::default()
         }
     }
+}
+
+fn workers_of(streams: &[Stream]) -> CpuSet {
+    streams
+        .iter()
+        .flat_map(|stream| &stream.cpus)
+        .copied()
+        .collect()
 }
 
 fn union<'a>(sets: impl IntoIterator<Item = &'a CpuSet>) -> CpuSet {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use coreloom_abi::{CpuSet, Grant, Hint, Hold, Machine, NodeId};
 
 use super::tenant::Tenant;
-use super::{Stream, counted, union};
+use super::{Stream, counted, union, workers_of};
 
 /// Makes streams for one tenant after another, and spreads them over the NUMA nodes.
 pub struct Streamer<'a> {
@@ -67,7 +67,8 @@ impl<'a> Streamer<'a> {
         if node.is_some() {
             reason += ", on one node so that its memory is near";
         }
-        let streams = share_width(sets, width);
+        let mut streams: Vec<Stream> = sets.iter().map(|cpus| self.stream(cpus)).collect();
+        share_width(&mut streams, width);
         let reason = format!("{}, {reason}", self.summary(&streams, cpus));
         Arrangement {
             streams,
@@ -170,6 +171,17 @@ impl<'a> Streamer<'a> {
         streams
     }
 
+    /// A thread on each core comes before any second one, and fast cores before slow ones.
+    fn stream(&self, cpus: &CpuSet) -> Stream {
+        let firsts = self.machine.one_per_core(cpus);
+        let tier = |id| self.machine.cpu(id).map(|cpu| cpu.tier);
+        let mut stream = Stream::new(cpus.iter());
+        stream
+            .cpus
+            .sort_by_key(|&id| (!firsts.contains(id), tier(id)));
+        stream
+    }
+
     /// "2 streams of 4 threads (one a core)".
     fn summary(&self, streams: &[Stream], offered: &CpuSet) -> String {
         let widths = || streams.iter().map(|stream| stream.width);
@@ -185,7 +197,7 @@ impl<'a> Streamer<'a> {
         {
             text += " at a time";
         }
-        let workers = union(streams.iter().map(|stream| &stream.cpus));
+        let workers = workers_of(streams);
         if &self.machine.with_siblings(&workers) & offered != workers {
             text += " (one a core)";
         }
@@ -214,20 +226,12 @@ fn cut(cores: Vec<CpuSet>, count: usize) -> Vec<CpuSet> {
     (0..count).map(run).collect()
 }
 
-/// Streams whose widths add up to at most `width`, except that each has one at least.
-fn share_width(sets: Vec<CpuSet>, width: usize) -> Vec<Stream> {
-    let stream = |cpus| Stream {
-        cpus,
-        borrowed: CpuSet::new(),
-        width: 1,
-    };
-    let mut streams: Vec<Stream> = sets.into_iter().map(stream).collect();
-    for _ in streams.len()..width {
-        let open = streams.iter_mut().filter(|s| s.width < s.cpus.len());
-        match open.min_by_key(|stream| stream.width) {
-            Some(narrowest) => narrowest.width += 1,
-            None => break,
+/// Narrows streams until their widths add up to `width`, or each is one thread.
+fn share_width(streams: &mut [Stream], width: usize) {
+    for _ in width..streams.iter().map(|stream| stream.width).sum() {
+        match streams.iter_mut().max_by_key(|stream| stream.width) {
+            Some(widest) if widest.width > 1 => widest.width -= 1,
+            _ => break,
         }
     }
-    streams
 }

@@ -1,0 +1,182 @@
+//! All that is decided before anything runs: each model's partitions, devices, CPUs and streams.
+//!
+//! Making a plan reads the models' graphs, but packs no weights and starts no thread. It depends
+//! on the given topology and never on the machine that it is made on.
+
+mod devices;
+mod models;
+mod steps;
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use coreloom_abi::import::Instance;
+use coreloom_abi::{Loop, Setting};
+use coreloom_graph::Graph;
+use coreloom_graph::partition::Partition;
+use coreloom_pool::policy::Team;
+use coreloom_topology::Topology;
+
+use crate::config::{Config, ConfigError, DeviceConfig, Environment, ModelConfig, PluginChoice};
+use crate::placement::{Allotment, Placement, Solver};
+use crate::plugins::{Opened, Plugins, Registry, Role};
+
+/// Who gets what, and why. Cloning shares the graphs and the plugins.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    pub config: Config,
+    pub topology: Topology,
+    /// The budget for weights and working memory: the config's, or else the cgroup's limit.
+    pub memory_bytes: Option<u64>,
+    pub models: BTreeMap<String, ModelPlan>,
+    /// The splitter of each pool's own loops.
+    pub pool_splitters: BTreeMap<String, Opened>,
+    /// The CPUs and streams of every model and pool.
+    pub placement: Placement,
+    /// Makes later placements, when a placer asks for it or the machine changes.
+    pub solver: Solver,
+}
+
+/// One model, but for its CPUs, which can change and are in [`Plan::placement`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelPlan {
+    pub config: ModelConfig,
+    /// The file with its links resolved, so that models of one file have one path.
+    pub file: PathBuf,
+    pub graph: Arc<Graph>,
+    /// At least one, each after those that it depends on. Models that split one file in the same
+    /// way over the same devices share this list, and so can share their compiled weights.
+    pub partitions: Arc<[PartitionPlan]>,
+    pub splitter: Opened,
+    /// One for each of the graph's inputs, from `shapes`. `None` if an input's rank is unknown.
+    pub input_shapes: Option<Vec<Vec<usize>>>,
+}
+
+/// A piece of a model with its devices. The piece's own fields are reached through it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PartitionPlan {
+    pub piece: Partition,
+    /// Its device, and then that of each of its replicas.
+    pub devices: Vec<Arc<Device>>,
+}
+
+impl PartitionPlan {
+    /// The device that runs it, replicas apart.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.devices[0]
+    }
+}
+
+impl Deref for PartitionPlan {
+    type Target = Partition;
+
+    fn deref(&self) -> &Partition {
+        &self.piece
+    }
+}
+
+/// A device of the config, or a default one, with its driver opened.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Device {
+    pub name: String,
+    pub config: DeviceConfig,
+    pub instance: Instance,
+}
+
+impl Device {
+    /// Whether it has threads or hardware of its own, and no steps for the host's workers.
+    pub fn is_engine(&self) -> bool {
+        !self.instance.library().is_step_device()
+    }
+}
+
+impl Plan {
+    /// Plans `config` for `topology`. Models named by `hf://` are downloaded if they must be.
+    pub fn new(
+        config: &Config,
+        plugins: &Plugins,
+        environment: &Environment,
+        topology: &Topology,
+    ) -> Result<Self, ConfigError> {
+        // Every mistake that the text alone shows comes before the first download.
+        let mut registry = Registry::new(config, plugins, environment)?;
+        let mut solver = Solver::new(config, &mut registry, environment)?;
+        let devices = devices::Devices::open(config, &mut registry)?;
+        let mut splitter = |section, name: &String, choice: &Option<PluginChoice>| {
+            let choice = choice.as_ref().unwrap_or(&plugins.defaults.split);
+            let opened = registry.open(choice, Role::Splitter, &[section, name, "split"])?;
+            Ok::<_, ConfigError>((name.clone(), opened))
+        };
+        let pools = config.pools.iter();
+        let pool_splitters = pools.map(|(name, pool)| splitter("pools", name, &pool.split));
+        let pool_splitters = pool_splitters.collect::<Result<_, _>>()?;
+        let mut wanted = Vec::new();
+        for (name, model) in &config.models {
+            let (name, splitter) = splitter("models", name, &model.split)?;
+            wanted.push((devices.of_model(&name, model)?, name, splitter));
+        }
+
+        let models = models::load_all(config, wanted)?;
+        for (name, model) in &models {
+            let used = model.partitions.iter().flat_map(|part| &part.devices);
+            let cpus = used.map(|device| (device.name.clone(), device.config.cpus.clone()));
+            solver.set_devices(name, cpus.collect());
+        }
+        let plan = Self {
+            config: config.clone(),
+            topology: topology.clone(),
+            memory_bytes: config.memory.map(|m| m.0).or(topology.memory_limit_bytes),
+            models,
+            pool_splitters,
+            placement: solver.place(&topology.machine())?,
+            solver,
+        };
+        plan.try_splitters()?;
+        Ok(plan)
+    }
+
+    /// What `device` is told when it compiles or describes a partition of `model`, which must be
+    /// one of the plan's.
+    pub fn setting(&self, model: &str, device: &Device) -> Setting {
+        let team = self.placement.models[model].on(&device.name);
+        let mut setting = Setting::new(self.placement.machine.clone());
+        let limits = device.config.memory.map(|size| size.0).into_iter();
+        setting.memory_bytes = limits.chain(self.memory_bytes).min();
+        (setting.cpus, setting.threads) = (team.cpus.clone(), team.threads());
+        setting.priority = self.models[model].config.priority;
+        setting
+    }
+
+    /// Puts one loop to every splitter, so that a broken one fails here and not in each request.
+    fn try_splitters(&self) -> Result<(), ConfigError> {
+        const LOOP: Loop = Loop::new(1024, 1 << 28, 1 << 22);
+        let try_one = |section, name: &str, splitter: &Opened, got: &Allotment| {
+            let team = Team::new(&self.placement.machine, &got.team.streams[0]);
+            let answer = team.split(&LOOP, |work, tiers| splitter.instance.split(work, tiers));
+            answer.map(drop).map_err(|error| {
+                let message = format!("the scheduler {} failed: {error}", splitter.choice.name());
+                let keys = [section, name, "split"];
+                self.config
+                    .error_in_choice(&keys, &splitter.choice, None, message)
+            })
+        };
+        for (name, model) in &self.models {
+            try_one(
+                "models",
+                name,
+                &model.splitter,
+                &self.placement.models[name],
+            )?;
+        }
+        for (name, splitter) in &self.pool_splitters {
+            try_one("pools", name, splitter, &self.placement.pools[name])?;
+        }
+        Ok(())
+    }
+}
