@@ -2,6 +2,7 @@
 //!
 //! They are modules of this one binary, because each binary costs a link of the whole runtime.
 
+pub mod models;
 pub mod support;
 
 mod command;
