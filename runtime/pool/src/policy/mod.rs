@@ -283,6 +283,21 @@ impl Policy {
         worker.is_some_and(|worker| worker.leaving)
     }
 
+    /// Whether a worker has no job, and is inside no block.
+    pub fn is_idle(&self, cpu: CpuId) -> bool {
+        let worker = self.workers.get(cpu.0 as usize);
+        worker.is_some_and(|worker| worker.job.is_none() && !worker.leaving && worker.floor == 0)
+    }
+
+    pub fn is_running(&self, job: JobId) -> bool {
+        self.job(job).is_some()
+    }
+
+    pub(crate) fn is_hold(&self, job: JobId) -> bool {
+        self.job(job)
+            .is_some_and(|job| job.terms.kind == JobKind::Hold)
+    }
+
     /// A job's workers, in order of rank.
     pub fn crew(&self, job: JobId) -> &[CpuId] {
         self.job(job).map_or(&[], |job| &job.crew)

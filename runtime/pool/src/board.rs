@@ -1,0 +1,160 @@
+//! The current step of a job, in shared memory: opening it, claiming from it, counting it done.
+//!
+//! Opening writes one cache line however many workers there are. Shards are never reset: their
+//! counters only grow, and each step counts from a `base` above all that went before.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use crossbeam_utils::CachePadded;
+
+use crate::policy::{Cut, Nanos, Pace, TIERS};
+use crate::sync::{AtomicU64, fence};
+
+/// How many shards report to one counter, so that no line is fought over by every worker.
+const GROUP: usize = if crate::sync::MODELLED { 1 } else { 16 };
+
+pub(crate) struct Board {
+    notice: CachePadded<Notice>,
+    /// How far each shard is claimed.
+    shards: Box<[CachePadded<AtomicU64>]>,
+    groups: Box<[CachePadded<Group>]>,
+    /// The grains of the groups that are done.
+    done: CachePadded<AtomicU64>,
+}
+
+/// The step's description, under a sequence lock.
+#[derive(Default)]
+#[repr(C)]
+struct Notice {
+    /// Odd while the rest is being written.
+    sequence: AtomicU64,
+    base: AtomicU64,
+    /// The next step's base.
+    end: AtomicU64,
+    units: AtomicU64,
+    grain: AtomicU64,
+    shards: AtomicU64,
+    paces: [[AtomicU64; 2]; TIERS],
+}
+
+#[derive(Default)]
+struct Group {
+    done: AtomicU64,
+    /// Workers' time that the policy has not been told of.
+    unbilled: AtomicU64,
+}
+
+/// One worker's copy of a step's description. The step may be long over.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub cut: Cut,
+    pub pace: Pace,
+    base: u64,
+}
+
+impl Board {
+    pub fn new(workers: usize) -> Self {
+        let groups = 0..workers.div_ceil(GROUP);
+        Self {
+            notice: CachePadded::default(),
+            shards: (0..workers).map(|_| CachePadded::default()).collect(),
+            groups: groups.map(|_| CachePadded::default()).collect(),
+            done: CachePadded::default(),
+        }
+    }
+
+    /// Publishes a step. Only whoever starts the job, or ended its last step, calls this.
+    pub fn open(&self, cut: Cut, paces: [Pace; TIERS]) {
+        let notice = &*self.notice;
+        let (sequence, base) = (notice.sequence.load(Relaxed), notice.end.load(Relaxed));
+        let end = base + cut.grains(0..1).end;
+        notice.sequence.store(sequence + 1, Relaxed);
+        fence(Release);
+        notice.base.store(base, Relaxed);
+        notice.end.store(end, Relaxed);
+        notice.units.store(cut.units, Relaxed);
+        notice.grain.store(cut.grain, Relaxed);
+        notice.shards.store(cut.shards as u64, Relaxed);
+        for ([sizes, leave_last], pace) in notice.paces.iter().zip(paces) {
+            sizes.store(u64::from(pace.most) << 32 | u64::from(pace.least), Relaxed);
+            leave_last.store(pace.leave_last, Relaxed);
+        }
+        notice.sequence.store(sequence + 2, Release);
+    }
+
+    /// A number that changes whenever a step is opened.
+    pub fn sequence(&self) -> u64 {
+        self.notice.sequence.load(Acquire)
+    }
+
+    /// The step numbered `sequence` for a worker of `tier`, unless it is being replaced.
+    pub fn read(&self, sequence: u64, tier: usize) -> Option<Step> {
+        let notice = &*self.notice;
+        let [sizes, leave_last] = &notice.paces[tier];
+        let fields = [
+            &notice.base,
+            &notice.units,
+            &notice.grain,
+            &notice.shards,
+            sizes,
+            leave_last,
+        ];
+        let [base, units, grain, shards, sizes, leave_last] = fields.map(|word| word.load(Relaxed));
+        fence(Acquire);
+        let is_whole = sequence.is_multiple_of(2) && notice.sequence.load(Relaxed) == sequence;
+        (is_whole && sequence > 0).then(|| Step {
+            cut: Cut::new(units, grain, shards as usize),
+            pace: Pace {
+                most: (sizes >> 32) as u32,
+                least: sizes as u32,
+                leave_last,
+            },
+            base,
+        })
+    }
+
+    /// Claims the next grains of a shard. It fails for a step that is over, because the step
+    /// could end only once the counter had passed the shard's last grain.
+    pub fn claim(&self, step: &Step, shard: usize, rank: usize) -> Option<Range<u64>> {
+        let counter = &self.shards[shard];
+        let mut seen = counter.load(Relaxed);
+        loop {
+            let taken = seen.saturating_sub(step.base);
+            let grains = step.cut.block(shard, taken, rank, step.pace)?;
+            let claimed = step.base + taken + (grains.end - grains.start);
+            match counter.compare_exchange(seen, claimed, Relaxed, Relaxed) {
+                Ok(_) => return Some(grains),
+                Err(newer) => seen = newer,
+            }
+        }
+    }
+
+    /// Gives up claims on `grains` of a shard, which have run. True if they were the step's
+    /// last, which makes the caller the opener of the next.
+    pub fn report(&self, cut: &Cut, shard: usize, grains: u64) -> bool {
+        let reaches = |counter: &AtomicU64, count: u64, shards: Range<usize>| {
+            let all = cut.grains(shards);
+            let total = all.end - all.start;
+            let is_last = counter.fetch_add(count, AcqRel) + count == total;
+            is_last.then(|| counter.store(0, Relaxed)).map(|()| total)
+        };
+        let first = shard - shard % GROUP;
+        let group = first..cut.shards.min(first + GROUP);
+        reaches(&self.groups[shard / GROUP].done, grains, group).is_some_and(|total| {
+            cut.shards <= GROUP || reaches(&self.done, total, 0..cut.shards).is_some()
+        })
+    }
+
+    /// Records a worker's time, on the line that its next report will need anyway.
+    pub fn bill(&self, shard: usize, time: Nanos) {
+        if time > 0 {
+            self.groups[shard / GROUP].unbilled.fetch_add(time, Relaxed);
+        }
+    }
+
+    pub fn take_bill(&self) -> Nanos {
+        let billed = self.groups.iter().filter(|g| g.unbilled.load(Relaxed) > 0);
+        billed.map(|group| group.unbilled.swap(0, Relaxed)).sum()
+    }
+}
