@@ -17,5 +17,8 @@ pub const MAX_TENSOR_BYTES: usize = 64 << 30;
 /// The memory that a model's description may take once decoded, not counting mapped weights.
 pub const MAX_DECODED_BYTES: usize = 2 << 30;
 
+/// The memory that inlining functions may add to that.
+pub const MAX_INLINED_BYTES: usize = 256 << 20;
+
 /// The opsets of the standard domain that are understood.
 pub const OPSETS: std::ops::RangeInclusive<i64> = 7..=29;

@@ -193,7 +193,9 @@ impl Importer {
             ..Node::default()
         };
         node.opset = *self.opsets.get(&node.domain).ok_or_else(|| {
-            Error::new(format!("{node}: the model gives no opset for its domain"))
+            Error::new(format!(
+                "the file gives no opset for the {node}; it may be truncated"
+            ))
         })?;
         let resolve = |name: &String| (!name.is_empty()).then(|| scope.resolve(name));
         node.inputs = proto.input.iter().map(resolve).collect();

@@ -2,7 +2,11 @@
 
 mod external;
 mod import;
+mod inline;
+mod screen;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
@@ -10,12 +14,11 @@ use coreloom_abi::{Bytes, Error, OnnxModel, Result};
 use prost::Message;
 
 use crate::Graph;
+use crate::limits::OPSETS;
 use crate::mapping::Mapping;
 use crate::proto::ModelProto;
 use external::Weights;
-
-/// How the small text file starts that Git leaves in place of a large one.
-const LFS_POINTER: &[u8] = b"version https://git-lfs";
+pub(crate) use import::value_type;
 
 impl Graph {
     /// Reads an `.onnx` file and infers types and shapes. Weights are mapped, not read.
@@ -52,9 +55,32 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
 }
 
 fn read(bytes: Bytes, weights: Weights) -> Result<Graph> {
-    import::model(decode(bytes)?, weights)
+    let mut model = decode(bytes)?;
+    check_opset(&model)?;
+    inline::functions(&mut model)?;
+    let mut graph = import::model(model, weights)?;
+    graph.infer();
+    Ok(graph)
 }
 
 fn decode(bytes: Bytes) -> Result<ModelProto> {
-    ModelProto::decode(bytes).map_err(|error| Error::new(format!("not an ONNX model: {error}")))
+    screen::check(&bytes)?;
+    let damaged = |error| Error::new(format!("not an ONNX model, or a damaged one: {error}"));
+    ModelProto::decode(bytes).map_err(damaged)
+}
+
+/// Old opsets are judged later, node by node, since many operators have not changed since.
+fn check_opset(model: &ModelProto) -> Result<()> {
+    let newest = *OPSETS.end();
+    let mut standard = model
+        .opset_import
+        .iter()
+        .filter(|it| import::domain(it.domain()).is_empty());
+    match standard.find(|import| import.version() > newest) {
+        Some(import) => Err(Error::new(format!(
+            "its opset is {}, and the newest that is understood is {newest}; export it with an older one",
+            import.version()
+        ))),
+        None => Ok(()),
+    }
 }
