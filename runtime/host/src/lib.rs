@@ -1,6 +1,7 @@
 //! The host: reads a config, loads plugins, places models, and runs them.
 
 pub mod config;
+pub mod drawing;
 pub mod npy;
 pub mod placement;
 pub mod plan;

@@ -5,6 +5,7 @@
 
 mod devices;
 mod models;
+mod show;
 mod steps;
 
 use std::collections::BTreeMap;

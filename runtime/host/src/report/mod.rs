@@ -12,6 +12,7 @@ use hdrhistogram::Histogram;
 use serde::{Serialize, Serializer};
 
 pub use table::Table;
+pub(crate) use table::{visible, wrap};
 pub use trace::Trace;
 
 /// The figures of one run. It serialises as the commands' JSON, and displays as their text.

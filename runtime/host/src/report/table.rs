@@ -18,11 +18,7 @@ impl Table {
 
     /// Adds a row. Control characters in its cells are shown, not obeyed.
     pub fn row(&mut self, cells: &[&dyn fmt::Display]) {
-        let visible = |c: char| match c.is_control() {
-            true => c.escape_default().to_string(),
-            false => c.to_string(),
-        };
-        let text = |cell: &&dyn fmt::Display| cell.to_string().chars().map(visible).collect();
+        let text = |cell: &&dyn fmt::Display| visible(&cell.to_string());
         self.rows.push(cells.iter().map(text).collect());
     }
 
@@ -37,6 +33,28 @@ impl Table {
             }
         }
     }
+}
+
+/// `text` with its control characters spelt out, which a terminal would obey and XML refuses.
+pub(crate) fn visible(text: &str) -> String {
+    let spell = |c: char| match c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}') {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(spell).collect()
+}
+
+/// Breaks `text` at spaces into lines of at most `width` characters, but for longer words.
+pub(crate) fn wrap(text: &str, width: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        let fits = |line: &&mut String| line.chars().count() + 1 + word.chars().count() <= width;
+        match lines.last_mut().filter(fits) {
+            Some(line) => line.extend([" ", word]),
+            None => lines.push(word.to_owned()),
+        }
+    }
+    lines
 }
 
 impl fmt::Display for Table {

@@ -1,0 +1,81 @@
+//! The models' partitions as a graph for Graphviz.
+
+use coreloom_graph::ValueId;
+
+use super::{devices, operators};
+use crate::config::ByteSize;
+use crate::plan::{ModelPlan, PartitionPlan, Plan};
+use crate::report::{visible, wrap};
+
+const LINE: usize = 48;
+
+impl Plan {
+    pub fn to_dot(&self) -> String {
+        let models = self.models.iter().enumerate();
+        let clusters: String = models
+            .map(|(id, (name, model))| cluster(id, name, model))
+            .collect();
+        format!("digraph plan {{\n  node [shape=box, fontname=\"sans-serif\"];\n{clusters}}}\n")
+    }
+}
+
+/// Ids are made of numbers, so that a name is only ever the text of a label.
+fn cluster(id: usize, name: &str, model: &ModelPlan) -> String {
+    let mut lines = vec![format!("label={};", label([name.to_owned()]))];
+    let graph = &model.graph;
+    let end = |side: char, value: &ValueId| format!("m{id}{side}{}", value.0);
+    for (side, values) in [('i', &graph.inputs), ('o', &graph.outputs)] {
+        for value in values {
+            let text = label([graph[*value].name.clone(), graph[*value].to_string()]);
+            lines.push(format!(
+                "{} [shape=ellipse, label={text}];",
+                end(side, value)
+            ));
+        }
+    }
+    for (index, part) in model.partitions.iter().enumerate() {
+        let node = format!("m{id}p{index}");
+        lines.push(format!("{node} [label={}];", label(describe(index, part))));
+        let inputs = part
+            .inputs
+            .iter()
+            .filter(|value| graph.inputs.contains(value));
+        lines.extend(inputs.map(|value| format!("{} -> {node};", end('i', value))));
+        lines.extend(part.depends_on.iter().map(|source| {
+            let bytes = ByteSize(source.bytes);
+            format!("m{id}p{} -> {node} [label=\"{bytes}\"];", source.partition)
+        }));
+        let outputs = part
+            .outputs
+            .iter()
+            .filter(|value| graph.outputs.contains(value));
+        lines.extend(outputs.map(|value| format!("{node} -> {};", end('o', value))));
+    }
+    format!(
+        "  subgraph cluster_{id} {{\n    {}\n  }}\n",
+        lines.join("\n    ")
+    )
+}
+
+fn describe(index: usize, part: &PartitionPlan) -> Vec<String> {
+    let mut lines = vec![format!(
+        "partition {index}, {}",
+        ByteSize(part.memory_bytes)
+    )];
+    lines.extend(devices(part));
+    lines.extend(wrap(&operators(part).join(" "), LINE));
+    if let Some(cut) = &part.cut {
+        lines.extend(wrap(&format!("cut at {}: {}", cut.node, cut.reason), LINE));
+    }
+    lines
+}
+
+/// A quoted string. Graphviz reads backslash escapes and HTML entities even in those.
+fn label(lines: impl IntoIterator<Item = String>) -> String {
+    let escape = |line: String| {
+        let line = visible(&line).replace('\\', r"\\").replace('"', "\\\"");
+        line.replace('&', "&amp;")
+    };
+    let lines: Vec<String> = lines.into_iter().map(escape).collect();
+    format!("\"{}\"", lines.join(r"\n"))
+}
