@@ -6,6 +6,7 @@
 pub mod assets;
 mod compare;
 pub mod engines;
+mod header;
 mod lint_python;
 mod neon;
 pub mod process;
@@ -22,6 +23,8 @@ use clap::Parser;
 enum Task {
     /// Time coreloom beside ONNX Runtime and OpenVINO
     Compare(compare::Args),
+    /// Regenerate the C header of the plugin ABI
+    Header(header::Args),
     /// Run ruff and mypy
     LintPython,
     /// Test the NEON kernels under qemu-user
@@ -39,6 +42,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Compare(args) => compare::run(args),
+        Task::Header(args) => header::run(args),
         Task::LintPython => lint_python::run(),
         Task::Neon(args) => neon::run(args),
         Task::Schema => schema::run(),

@@ -10,17 +10,9 @@ impl Plan {
     /// The steps of each partition of `model`, for inputs of `shapes` in the graph's order. A
     /// partition on an engine has none. `model` must be one of the plan's.
     pub fn describe(&self, model: &str, shapes: &[Vec<usize>]) -> Result<Vec<Option<Description>>> {
-        let graph = &self.models[model].graph;
+        let graph = self.models[model].graph.with_input_shapes(shapes)?;
         let shape = |&id: &ValueId| {
-            let input = graph
-                .inputs
-                .iter()
-                .zip(shapes)
-                .find(|(input, _)| **input == id);
-            let shape = input
-                .map(|(_, shape)| shape.clone())
-                .or(graph[id].fixed_shape());
-            shape.ok_or_else(|| {
+            graph[id].fixed_shape().ok_or_else(|| {
                 let name = &graph[id].name;
                 Error::new(format!(
                     "the shape of {name:?} is known only once the model runs"

@@ -3,6 +3,9 @@
 //! Each subcommand is a module with an `Args` and a `run(args, out)`. Results go to `out`, never
 //! through `println!`, which panics when the reader has gone.
 
+mod plan;
+mod plugins;
+
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
@@ -14,11 +17,19 @@ use tracing_subscriber::prelude::*;
 /// Runs several ONNX models in one process, each on the cores and devices it should have.
 #[derive(Parser)]
 #[command(name = "coreloom", version)]
-enum Command {}
+enum Command {
+    /// Show who gets what and why, without running anything
+    Plan(plan::Args),
+    /// List the schedulers and devices found, with their origin and options
+    Plugins(plugins::Args),
+}
 
 impl Command {
-    fn run(self, _out: &mut dyn Write) -> Result<()> {
-        match self {}
+    fn run(self, out: &mut dyn Write) -> Result<()> {
+        match self {
+            Self::Plan(args) => plan::run(args, out),
+            Self::Plugins(args) => plugins::run(args, out),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use coreloom_graph::ValueId;
 
-use super::{devices, operators};
+use super::{crossings, devices, operators};
 use crate::config::ByteSize;
 use crate::plan::{ModelPlan, PartitionPlan, Plan};
 use crate::report::{visible, wrap};
@@ -33,7 +33,8 @@ fn cluster(id: usize, name: &str, model: &ModelPlan) -> String {
             ));
         }
     }
-    for (index, part) in model.partitions.iter().enumerate() {
+    for (index, sources) in crossings(model).into_iter().enumerate() {
+        let part = &model.partitions[index];
         let node = format!("m{id}p{index}");
         lines.push(format!("{node} [label={}];", label(describe(index, part))));
         let inputs = part
@@ -41,10 +42,12 @@ fn cluster(id: usize, name: &str, model: &ModelPlan) -> String {
             .iter()
             .filter(|value| graph.inputs.contains(value));
         lines.extend(inputs.map(|value| format!("{} -> {node};", end('i', value))));
-        lines.extend(part.depends_on.iter().map(|source| {
-            let bytes = ByteSize(source.bytes);
-            format!("m{id}p{} -> {node} [label=\"{bytes}\"];", source.partition)
-        }));
+        for (source, bytes) in sources {
+            lines.push(format!(
+                "m{id}p{source} -> {node} [label=\"{}\"];",
+                ByteSize(bytes)
+            ));
+        }
         let outputs = part
             .outputs
             .iter()

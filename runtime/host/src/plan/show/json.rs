@@ -3,6 +3,7 @@
 use coreloom_abi::{CpuId, CpuSet};
 use serde_json::{Map, Value, json};
 
+use super::crossings;
 use crate::placement::{Allotment, Team};
 use crate::plan::{PartitionPlan, Plan};
 
@@ -15,7 +16,10 @@ impl Plan {
             entry["priority"] = json!(model.config.priority);
             entry["hint"] = json!(model.config.hint);
             entry["split"] = json!(model.splitter.choice.to_string());
-            entry["partitions"] = model.partitions.iter().map(|p| partition(p, got)).collect();
+            let partitions = model.partitions.iter().zip(crossings(model));
+            entry["partitions"] = partitions
+                .map(|(part, sources)| partition(part, &sources, got))
+                .collect();
             (name.clone(), entry)
         });
         let pools = self.pool_splitters.iter().map(|(name, splitter)| {
@@ -66,16 +70,19 @@ fn allotment(got: &Allotment) -> Value {
     })
 }
 
-fn partition(part: &PartitionPlan, got: &Allotment) -> Value {
+fn partition(part: &PartitionPlan, sources: &[(usize, u64)], got: &Allotment) -> Value {
     let device = part.device();
     let replicas = part.replicas.iter().zip(&part.devices[1..]).map(|(replica, device)| {
         json!({"device": device.name, "logical_device": replica.logical_device})
     });
-    let sources = part.depends_on.iter();
-    let sources = sources.map(|it| json!({"partition": it.partition, "bytes": it.bytes}));
-    let cut = part.cut.as_ref().map(
-        |cut| json!({"node": cut.node, "op": cut.op, "reason": cut.reason, "bytes": cut.bytes}),
-    );
+    let bytes = sources.iter().map(|it| it.1).fold(0, u64::saturating_add);
+    let sources = sources
+        .iter()
+        .map(|(source, bytes)| json!({"partition": source, "bytes": bytes}));
+    let cut = part
+        .cut
+        .as_ref()
+        .map(|cut| json!({"node": cut.node, "op": cut.op, "reason": cut.reason, "bytes": bytes}));
     json!({
         "device": device.name,
         "driver": device.config.driver.name(),

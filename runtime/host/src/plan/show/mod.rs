@@ -7,7 +7,7 @@ mod text;
 
 use coreloom_abi::Hold;
 
-use super::PartitionPlan;
+use super::{ModelPlan, PartitionPlan};
 use crate::placement::{Allotment, counted};
 
 /// "CPUs 0-3, exclusive, 2 threads".
@@ -51,4 +51,26 @@ fn devices(part: &PartitionPlan) -> Vec<String> {
     pairs
         .map(|(device, id)| format!("{} (logical device {id})", device.name))
         .collect()
+}
+
+/// For each partition, the earlier ones that it reads from and the bytes that cross from each, at
+/// the model's `shapes`. A dimension that those leave open counts as 1.
+fn crossings(model: &ModelPlan) -> Vec<Vec<(usize, u64)>> {
+    let shapes = model
+        .input_shapes
+        .as_ref()
+        .filter(|_| model.partitions.len() > 1);
+    let shaped = shapes.and_then(|shapes| model.graph.with_input_shapes(shapes).ok());
+    let graph = shaped.as_ref().unwrap_or(&model.graph);
+    let crossing = |part: &PartitionPlan, source: usize| {
+        let made_there = &model.partitions[source].outputs;
+        let values = part.inputs.iter().filter(|id| made_there.contains(id));
+        let sizes = values.map(|&id| graph[id].least_bytes());
+        (source, sizes.fold(0, u64::saturating_add))
+    };
+    let sources = |part: &PartitionPlan| {
+        let sources = part.depends_on.iter();
+        sources.map(|it| crossing(part, it.partition)).collect()
+    };
+    model.partitions.iter().map(sources).collect()
 }

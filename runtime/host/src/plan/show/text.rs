@@ -4,7 +4,7 @@ use std::fmt::{self, Formatter};
 
 use coreloom_abi::{CpuSet, Priority};
 
-use super::{devices, operators, summary};
+use super::{crossings, devices, operators, summary};
 use crate::config::ByteSize;
 use crate::drawing;
 use crate::placement::{Allotment, Placement, Stream, Team, counted};
@@ -46,8 +46,8 @@ impl fmt::Display for Plan {
                 "  ",
                 &format!("loops are split by {}", model.splitter.choice),
             )?;
-            for (index, part) in model.partitions.iter().enumerate() {
-                write_partition(f, index, part)?;
+            for (index, sources) in crossings(model).iter().enumerate() {
+                write_partition(f, index, &model.partitions[index], sources)?;
             }
         }
         for (name, splitter) in &self.pool_splitters {
@@ -114,7 +114,12 @@ fn streams(team: &Team) -> String {
     team.streams.iter().map(one).collect::<Vec<_>>().join(" ")
 }
 
-fn write_partition(f: &mut Formatter<'_>, index: usize, part: &PartitionPlan) -> fmt::Result {
+fn write_partition(
+    f: &mut Formatter<'_>,
+    index: usize,
+    part: &PartitionPlan,
+    sources: &[(usize, u64)],
+) -> fmt::Result {
     let (devices, nodes) = (devices(part), counted(part.nodes.len(), "node"));
     let memory = ByteSize(part.memory_bytes);
     paragraph(
@@ -129,9 +134,8 @@ fn write_partition(f: &mut Formatter<'_>, index: usize, part: &PartitionPlan) ->
             cut.node, cut.op, cut.reason
         ));
     }
-    for source in &part.depends_on {
-        let bytes = ByteSize(source.bytes);
-        lines.push(format!("{bytes} cross from partition {}", source.partition));
+    for &(source, bytes) in sources {
+        lines.push(format!("{} cross from partition {source}", ByteSize(bytes)));
     }
     lines.extend(
         devices[1..]
