@@ -1,0 +1,20 @@
+//! Single-threaded kernels, each written once over a [vector type](vector::Vector) and compiled
+//! for AVX-512, AVX2, NEON and plain Rust. A [`Kernels`] value picks among those at run time.
+//!
+//! The crate knows nothing of graphs or threads. Its public functions are not generic, so they
+//! are compiled here, with optimisation, even in a debug build. No result depends on how a caller
+//! cuts its work into calls.
+
+mod dispatch;
+mod elementwise;
+mod math;
+mod rows;
+#[cfg(test)]
+mod testing;
+mod transpose;
+mod vector;
+
+pub use dispatch::{Isa, Kernels};
+pub use elementwise::{Binary, Operand, Unary};
+pub use rows::Normalization;
+pub use transpose::transpose;

@@ -1,0 +1,131 @@
+//! Transcendental functions of vectors. The polynomials are minimax fits, highest power first.
+
+use std::f32::consts::{LOG2_E, SQRT_2};
+
+use crate::vector::Vector;
+
+#[inline(always)]
+fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
+    let mut sum = x.of(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = sum.mul_add(x, x.of(coefficient));
+    }
+    sum
+}
+
+/// `e^x` for `x` up to 88. Results that would be subnormal are 0, since those are slow to use.
+#[inline(always)]
+pub fn exp_of_small<V: Vector>(x: V) -> V {
+    const SMALLEST: f32 = -87.0;
+    // ln 2 in two parts, of which the first multiplies exactly.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.1219444e-4];
+    const TAIL: [f32; 7] = [
+        0.0013950488,
+        0.008368888,
+        0.041666206,
+        0.16666518,
+        0.5,
+        1.0,
+        1.0,
+    ];
+    let bounded = x.at_least(x.of(SMALLEST));
+    let twos = bounded.mul(x.of(LOG2_E)).round();
+    let rest = twos.mul_add(x.of(-LN_2[1]), twos.mul_add(x.of(-LN_2[0]), bounded));
+    let result = polynomial(rest, TAIL).mul(twos.power_of_two());
+    x.if_less(x.of(SMALLEST), x.of(0.0), result)
+}
+
+#[inline(always)]
+pub fn exp<V: Vector>(x: V) -> V {
+    // Near the top, a factor of e^4 is taken out, so that only the last product can overflow.
+    let (limit, x) = (x.of(88.0), x.at_most(x.of(90.0)));
+    let reduced = limit.if_less(x, x.sub(x.of(4.0)), x);
+    exp_of_small(reduced).mul(limit.if_less(x, x.of(54.59815), x.of(1.0)))
+}
+
+#[inline(always)]
+pub fn sigmoid<V: Vector>(x: V) -> V {
+    let (zero, one) = (x.of(0.0), x.of(1.0));
+    let small = exp_of_small(zero.sub(x.abs()));
+    x.if_less(zero, small, one).div(one.add(small))
+}
+
+#[inline(always)]
+pub fn tanh<V: Vector>(x: V) -> V {
+    const NEAR_ZERO: [f32; 6] = [
+        -0.0057170447,
+        0.020650586,
+        -0.053743497,
+        0.13331491,
+        -0.33333284,
+        1.0,
+    ];
+    let (size, one) = (x.abs(), x.of(1.0));
+    let small = exp_of_small(size.mul(x.of(-2.0)));
+    let far = with_sign_of(x, one.sub(small).div(one.add(small)));
+    size.if_less(x.of(0.625), x.mul(polynomial(x.mul(x), NEAR_ZERO)), far)
+}
+
+/// Past this, the normal distribution's tail is below 1e-9.
+const TAIL_END: f32 = 6.0;
+
+/// The chance that a standard normal variable exceeds `x`, from 0 to `TAIL_END`, within 2e-7.
+#[inline(always)]
+fn normal_tail<V: Vector>(x: V) -> V {
+    const LOG2: [f32; 8] = [
+        4.073918e-6,
+        -1.4697536e-5,
+        -0.0005520951,
+        0.0075933333,
+        -0.052841857,
+        -0.4591066,
+        -1.1511147,
+        -1.0,
+    ];
+    const EXP2: [f32; 6] = [
+        0.0013407259,
+        0.009671875,
+        0.055503085,
+        0.24022235,
+        0.69314724,
+        1.0,
+    ];
+    let log = polynomial(x, LOG2);
+    let twos = log.round();
+    polynomial(log.sub(twos), EXP2).mul(twos.power_of_two())
+}
+
+#[inline(always)]
+pub fn erf<V: Vector>(x: V) -> V {
+    const NEAR_ZERO: [f32; 5] = [
+        0.0047199284,
+        -0.026758155,
+        0.11282838,
+        -0.37612608,
+        std::f32::consts::FRAC_2_SQRT_PI,
+    ];
+    let size = x.abs();
+    let tail = normal_tail(size.mul(x.of(SQRT_2)).at_most(x.of(TAIL_END)));
+    let far = with_sign_of(x, tail.mul_add(x.of(-2.0), x.of(1.0)));
+    size.if_less(x.of(0.5), x.mul(polynomial(x.mul(x), NEAR_ZERO)), far)
+}
+
+#[inline(always)]
+pub fn gelu<V: Vector>(x: V) -> V {
+    let (zero, size) = (x.of(0.0), x.abs().at_most(x.of(TAIL_END)));
+    zero.sub(size).mul_add(normal_tail(size), x.at_least(zero))
+}
+
+/// GELU in its approximation by `tanh`, which is a sigmoid of twice the argument.
+#[inline(always)]
+pub fn gelu_tanh<V: Vector>(x: V) -> V {
+    const SLOPE: f32 = 1.595769;
+    let inner = x.mul(x).mul_add(x.of(SLOPE * 0.044715), x.of(SLOPE));
+    x.mul(sigmoid(x.mul(inner)))
+}
+
+#[inline(always)]
+fn with_sign_of<V: Vector>(sign: V, size: V) -> V {
+    let zero = sign.of(0.0);
+    sign.if_less(zero, zero.sub(size), size)
+}

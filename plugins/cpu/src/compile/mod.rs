@@ -1,0 +1,150 @@
+//! From a graph to a program: rewriting it, then building an operator for each node.
+
+mod fold;
+
+use coreloom_abi::{DType, Error, Refusal, Result};
+use coreloom_graph::{Graph, Node, ValueId};
+
+use crate::memory::{Block, WeightStore};
+use crate::ops::{self, Site, Weights};
+use crate::plan::{Flow, Instruction, Target, Weight};
+use crate::program::Program;
+use crate::rewrite;
+
+/// A constant up to this size may be a shape or a mask, so even describing needs its values.
+const SMALL_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Run,
+    /// Planning only: large weights are neither computed, packed nor copied.
+    Describe,
+}
+
+pub fn refusals(mut graph: Graph, target: Target) -> Vec<Refusal> {
+    rewrite::widen_types(&mut graph);
+    let check = |(position, node): (usize, &Node)| {
+        let built = match node.domain == rewrite::DOMAIN {
+            true => Err(Error::new("its domain is private to the device")),
+            false => {
+                ops::build(&mut Site::new(&graph, node, target, &mut Weights::absent())).map(drop)
+            }
+        };
+        built
+            .err()
+            .map(|error| Refusal::new(position, error.message))
+    };
+    graph.nodes.iter().enumerate().filter_map(check).collect()
+}
+
+/// Without the transforms that expand weights, since those are skipped where memory is short.
+pub fn estimate(graph: &Graph) -> u64 {
+    let constants = graph
+        .values
+        .iter()
+        .filter_map(|value| value.constant.as_ref());
+    let bytes = constants.map(|constant| match constant.dtype() {
+        Some(DType::F16 | DType::BF16) => 2 * constant.bytes.len(),
+        _ => constant.bytes.len(),
+    });
+    // Packing pads each matrix to whole vectors.
+    bytes.map(|bytes| (bytes + bytes / 64 + 64) as u64).sum()
+}
+
+pub fn program(
+    mut graph: Graph,
+    target: Target,
+    purpose: Purpose,
+    memory_bytes: Option<u64>,
+) -> Result<Program> {
+    let types = graph.inputs.iter().map(|&id| {
+        let input = &graph[id];
+        let unusable = || Error::new(format!("the input {:?} is of {}", input.name, input.ty));
+        input.dtype().ok_or_else(unusable)
+    });
+    let input_types = types.collect::<Result<_>>()?;
+    rewrite::widen(&mut graph);
+    fold::constants(&mut graph, target, purpose)?;
+    rewrite::fuse(&mut graph, purpose == Purpose::Run)?;
+
+    let least = estimate(&graph);
+    let mut weights = Weights {
+        store: (purpose == Purpose::Run).then(|| WeightStore::new(least)),
+        spare_bytes: memory_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(least)),
+    };
+    let flow = lower(graph, target, &mut weights)?;
+    let bytes = weights.store.map_or(0, |store| store.used_bytes());
+    Ok(Program::new(flow, input_types, bytes))
+}
+
+/// Lets go of each constant after its last reader, so that a weight and its packed form are
+/// seldom in memory together.
+fn lower(mut graph: Graph, target: Target, weights: &mut Weights) -> Result<Flow> {
+    let nodes = std::mem::take(&mut graph.nodes);
+    let mut readers = vec![0usize; graph.values.len()];
+    let reads = nodes.iter().flat_map(Node::reads);
+    reads
+        .chain(graph.outputs.clone())
+        .for_each(|id| readers[id.0] += 1);
+    let mut flow = Flow {
+        target,
+        instructions: Vec::new(),
+        weights: graph.values.iter().map(|_| None).collect(),
+        inputs: graph.inputs.clone(),
+        outputs: graph.outputs.clone(),
+    };
+    for node in &nodes {
+        let mut site = Site::new(&graph, node, target, weights);
+        let operator = ops::build(&mut site).map_err(|error| error.context(node))?;
+        let inputs = site.into_remaining_inputs();
+        for &id in inputs.iter().flatten() {
+            keep(&graph, id, &mut flow, weights)?;
+        }
+        for id in node.reads() {
+            readers[id.0] -= 1;
+            graph[id].constant.take_if(|_| readers[id.0] == 0);
+        }
+        flow.instructions.push(Instruction {
+            op: node.op.clone(),
+            node: node.to_string(),
+            operator,
+            inputs,
+            outputs: node.outputs.clone(),
+        });
+    }
+    for &id in &graph.outputs {
+        keep(&graph, id, &mut flow, weights)?;
+    }
+    Ok(flow)
+}
+
+/// Copies a value into the flow if it is a constant. The file may change once the model is loaded.
+fn keep(graph: &Graph, id: ValueId, flow: &mut Flow, weights: &mut Weights) -> Result<()> {
+    let (Some(constant), None) = (&graph[id].constant, &flow.weights[id.0]) else {
+        return Ok(());
+    };
+    let bytes = &constant.bytes;
+    let block = match weights
+        .pack(&[bytes.len()], |to| to.copy_from_slice(bytes))?
+        .block
+    {
+        None if bytes.len() <= SMALL_BYTES => Some(Block::copy_of(bytes)?),
+        block => block,
+    };
+    let unusable = || {
+        Error::new(format!(
+            "the constant {:?} is of {}",
+            graph[id].name, constant.ty
+        ))
+    };
+    let (dtype, shape) = (
+        constant.dtype().ok_or_else(unusable)?,
+        constant.shape.clone(),
+    );
+    flow.weights[id.0] = Some(Weight {
+        dtype,
+        shape,
+        block,
+    });
+    Ok(())
+}

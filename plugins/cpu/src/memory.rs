@@ -1,0 +1,172 @@
+//! Aligned blocks of memory for weights, arenas and outputs.
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::sync::Arc;
+
+use coreloom_abi::{DType, Error, ErrorKind, Result, Tensor};
+use memmap2::MmapMut;
+
+/// A cache line, and the widest vector.
+pub const ALIGNMENT: usize = 64;
+
+/// From here up, memory is mapped, so that it goes back to the OS when dropped.
+const MAPPED_BYTES: usize = 1 << 20;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Bytes, aligned to [`ALIGNMENT`] and zero when new. Cloning shares them.
+#[derive(Clone)]
+pub struct Block {
+    start: *mut u8,
+    len: usize,
+    /// `None` for a request's inputs, which outlive it.
+    owner: Option<Arc<Allocation>>,
+}
+
+// SAFETY: a block is plain bytes, and whoever writes through `start` keeps others away.
+unsafe impl Send for Block {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Block {}
+
+enum Allocation {
+    Heap(*mut u8, Layout),
+    Mapped(#[expect(dead_code, reason = "unmapped on drop")] MmapMut),
+}
+
+// SAFETY: the pointer is only freed.
+unsafe impl Send for Allocation {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Allocation {}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Self::Heap(start, layout) = *self {
+            // SAFETY: allocated with this layout in `Block::new`.
+            unsafe { dealloc(start, layout) }
+        }
+    }
+}
+
+impl Block {
+    pub fn new(len: usize) -> Result<Self> {
+        let refused = || {
+            Error::of_kind(
+                ErrorKind::OutOfMemory,
+                format!("cannot allocate {len} bytes"),
+            )
+        };
+        let (start, allocation) = if len >= MAPPED_BYTES {
+            // Room to start on a huge page. Pages that are never touched cost nothing.
+            let mut map =
+                MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|_| refused())?;
+            let skip = map.as_ptr().align_offset(HUGE_PAGE);
+            // Fewer faults and TLB misses where the kernel allows it, and no harm where not.
+            #[cfg(target_os = "linux")]
+            let _ = map.advise_range(memmap2::Advice::HugePage, skip, len);
+            (map[skip..].as_mut_ptr(), Allocation::Mapped(map))
+        } else {
+            // Aligning by hand is quicker than asking the allocator to.
+            let layout = Layout::array::<u8>(len + ALIGNMENT).map_err(|_| refused())?;
+            // SAFETY: the size is not zero.
+            let start = unsafe { alloc_zeroed(layout) };
+            if start.is_null() {
+                return Err(refused());
+            }
+            (
+                start.wrapping_add(start.align_offset(ALIGNMENT)),
+                Allocation::Heap(start, layout),
+            )
+        };
+        Ok(Self {
+            start,
+            len,
+            owner: Some(Arc::new(allocation)),
+        })
+    }
+
+    /// A new block with a copy of `bytes`.
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let mut block = Self::new(bytes.len())?;
+        // SAFETY: the block is new.
+        unsafe { block.as_mut_slice() }.copy_from_slice(bytes);
+        Ok(block)
+    }
+
+    /// # Safety
+    /// The block is never written, and is not read after the tensor is dropped.
+    pub unsafe fn borrow(tensor: &Tensor<'_>) -> Self {
+        let bytes = tensor.as_bytes();
+        Self {
+            start: bytes.as_ptr().cast_mut(),
+            len: bytes.len(),
+            owner: None,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn as_ptr<T>(&self) -> *mut T {
+        self.start.cast()
+    }
+
+    /// # Safety
+    /// Nothing else uses these bytes meanwhile, and any bits are a valid `T`.
+    pub unsafe fn as_mut_slice<T>(&mut self) -> &mut [T] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len / size_of::<T>()) }
+    }
+
+    pub fn part(&self, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= self.len);
+        Self {
+            start: self.start.wrapping_add(offset),
+            len,
+            owner: self.owner.clone(),
+        }
+    }
+
+    /// # Safety
+    /// The bytes are never written again.
+    pub unsafe fn into_tensor(self, dtype: DType, shape: Vec<usize>) -> Result<Tensor<'static>> {
+        let owner = self.owner.expect("outputs are never borrowed");
+        // SAFETY: the caller's promise, and `owner` keeps the bytes alive.
+        unsafe { Tensor::from_raw(dtype, shape, self.start, self.len, Some(owner)) }
+    }
+}
+
+/// Hands out the blocks of one model's weights, one after another, so that they share huge pages
+/// and the end of one layer's weights is the start of the next's.
+pub struct WeightStore {
+    rest: Option<Block>,
+    /// The bytes that are still expected.
+    expected: usize,
+    used: u64,
+}
+
+impl WeightStore {
+    pub fn new(expected_bytes: u64) -> Self {
+        Self {
+            rest: None,
+            expected: expected_bytes as usize,
+            used: 0,
+        }
+    }
+
+    pub fn allocate(&mut self, len: usize) -> Result<Block> {
+        let padded = len.next_multiple_of(ALIGNMENT);
+        let rest = match self.rest.take() {
+            Some(rest) if rest.len() >= padded => rest,
+            _ => Block::new(padded.max(self.expected))?,
+        };
+        self.rest = Some(rest.part(padded, rest.len() - padded));
+        self.expected = self.expected.saturating_sub(padded);
+        self.used += padded as u64;
+        Ok(rest.part(0, len))
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.used
+    }
+}

@@ -1,0 +1,51 @@
+//! What a running loop sees: where each buffer is.
+
+use coreloom_abi::{DType, Element};
+
+use super::{BufferId, View};
+use crate::memory::Block;
+
+/// The address and size of every buffer of a plan, for one request.
+#[derive(Clone, Default)]
+pub struct Buffers(Vec<(*mut u8, usize)>);
+
+// SAFETY: the units of a loop write disjoint parts of buffers that none of them reads.
+unsafe impl Send for Buffers {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Buffers {}
+
+impl Buffers {
+    /// # Safety
+    /// `block` stays alive for as long as loops use the buffer.
+    pub(super) unsafe fn bind(&mut self, buffer: BufferId, block: &Block) {
+        if self.0.len() <= buffer.0 {
+            self.0
+                .resize(buffer.0 + 1, (std::ptr::dangling_mut::<u64>().cast(), 0));
+        }
+        self.0[buffer.0] = (block.as_ptr(), block.len());
+    }
+
+    /// The whole buffer under a view, to be indexed by the offsets of a [`Walk`](super::Walk).
+    /// `T` is any type of the right size but `bool`, for which `u8` stands in.
+    pub fn whole<T: Element>(&self, view: &View) -> &[T] {
+        assert!(size_of::<T>() == view.dtype.size() && T::DTYPE != DType::Bool);
+        let (start, bytes) = self.0[view.buffer.0];
+        // SAFETY: the block is alive and aligned, and no loop writes what it reads.
+        unsafe { std::slice::from_raw_parts(start.cast(), bytes / size_of::<T>()) }
+    }
+
+    /// The elements of a dense view.
+    pub fn read<T: Element>(&self, view: &View) -> &[T] {
+        debug_assert!(view.is_dense());
+        match view.len() {
+            0 => &[],
+            len => &self.whole(view)[view.offset as usize..][..len],
+        }
+    }
+
+    /// The address of a view's first element.
+    pub fn start<T>(&self, view: &View) -> *mut T {
+        let bytes = view.offset * view.dtype.size() as isize;
+        self.0[view.buffer.0].0.wrapping_offset(bytes).cast()
+    }
+}

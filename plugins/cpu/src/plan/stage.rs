@@ -1,0 +1,346 @@
+//! Driving the operators, and what comes of it: a stretch of loops and the memory that they need.
+
+use coreloom_abi::{Budget, DType, Error, Result, Tensor};
+use coreloom_graph::ValueId;
+
+use super::planner::Storage;
+use super::{BufferId, Buffers, Inputs, Operator, Planner, Target, Task, View, Weight, arena};
+use crate::memory::Block;
+
+/// The most time and bytes that one operator may spend on running while planning.
+const FOLD_NANOSECONDS: u64 = 20_000;
+const FOLD_BYTES: usize = 64 << 10;
+
+/// A graph as operators.
+pub struct Flow {
+    pub target: Target,
+    pub instructions: Vec<Instruction>,
+    /// By value id, the constants that operators read as ordinary inputs.
+    pub weights: Vec<Option<Weight>>,
+    pub inputs: Vec<ValueId>,
+    pub outputs: Vec<ValueId>,
+}
+
+pub struct Instruction {
+    pub op: String,
+    /// How errors name the node.
+    pub node: String,
+    pub operator: Operator,
+    pub inputs: Vec<Option<ValueId>>,
+    pub outputs: Vec<Option<ValueId>>,
+}
+
+/// The loops up to the outputs, or up to an operator that needs their results to plan.
+pub struct Stage {
+    pub tasks: Vec<Task>,
+    pub arena_bytes: usize,
+    storage: Vec<Storage>,
+    buffers: Buffers,
+    /// The offsets of the buffers that lie in the arena.
+    offsets: Vec<(BufferId, usize)>,
+    end: End,
+}
+
+enum End {
+    /// Each is the whole of a buffer of its own, outside the arena.
+    Outputs(Vec<View>),
+    /// The instruction to go on from, and the values so far.
+    Resume(usize, Vec<Option<View>>),
+}
+
+/// A stage's memory for one request.
+pub struct Bound {
+    pub buffers: Buffers,
+    /// By buffer, the blocks of all but the stage's known ones.
+    blocks: Vec<Option<Block>>,
+}
+
+impl Flow {
+    /// The first stage for inputs of these types and shapes. It serves every such request.
+    pub fn plan(&self, inputs: &[(DType, Vec<usize>)]) -> Result<Stage> {
+        let mut planner = Planner::new(self.target);
+        let mut values = vec![None; self.weights.len()];
+        for (position, (id, (dtype, shape))) in self.inputs.iter().zip(inputs).enumerate() {
+            coreloom_abi::byte_len(*dtype, shape)?;
+            values[id.0] = Some(planner.add(Storage::Input(position), *dtype, shape));
+        }
+        self.plan_from(0, planner, values)
+    }
+
+    /// The stage after one that has run, unless that was the last. `bound` must outlive it.
+    pub fn resume(&self, stage: &Stage, bound: &Bound) -> Option<Result<Stage>> {
+        let End::Resume(next, values) = &stage.end else {
+            return None;
+        };
+        let mut planner = Planner::new(self.target);
+        planner.buffers = bound.buffers.clone();
+        let storage = stage.storage.iter().zip(&bound.blocks);
+        let known =
+            storage.map(|(storage, block)| block.clone().map_or(storage.clone(), Storage::Known));
+        planner.storage = known.collect();
+        Some(self.plan_from(*next, planner, values.clone()))
+    }
+
+    /// The node that needs values before planning can go on, if the stage ends at one.
+    pub fn waiting_node(&self, stage: &Stage) -> Option<&str> {
+        match stage.end {
+            End::Resume(next, _) => Some(&self.instructions[next].node),
+            End::Outputs(_) => None,
+        }
+    }
+
+    fn plan_from(
+        &self,
+        first: usize,
+        mut planner: Planner,
+        mut values: Vec<Option<View>>,
+    ) -> Result<Stage> {
+        for (position, instruction) in self.instructions.iter().enumerate().skip(first) {
+            let mut view =
+                |id: &Option<ValueId>| id.map(|id| self.view(id, &mut planner, &mut values));
+            let inputs = Inputs(instruction.inputs.iter().map(&mut view).collect());
+            match planner.apply(instruction, &inputs) {
+                Ok(outputs) => {
+                    for (id, view) in instruction.outputs.iter().zip(outputs) {
+                        id.inspect(|id| values[id.0] = Some(view));
+                    }
+                }
+                // With no loop before it, an operator can still be waiting for the request's inputs.
+                Err(_)
+                    if planner.needs_value && (position > first || !planner.has_all_values()) =>
+                {
+                    let later = self.instructions[position..].iter();
+                    let read = later
+                        .flat_map(|next| next.inputs.iter().flatten())
+                        .chain(&self.outputs);
+                    planner.used = read
+                        .filter_map(|id| Some(values[id.0].as_ref()?.buffer))
+                        .collect();
+                    planner.keep_used_until(usize::MAX);
+                    return Ok(planner.finish(End::Resume(position, values)));
+                }
+                Err(error) => return Err(error.context(&instruction.node)),
+            }
+        }
+        planner.label = "Output".into();
+        let mut outputs = Vec::new();
+        for &id in &self.outputs {
+            let view = self.view(id, &mut planner, &mut values);
+            outputs.push(planner.standalone(&view)?);
+        }
+        Ok(planner.finish(End::Outputs(outputs)))
+    }
+
+    fn view(&self, id: ValueId, planner: &mut Planner, values: &mut [Option<View>]) -> View {
+        let view = values[id.0].get_or_insert_with(|| {
+            let weight = self.weights[id.0].as_ref();
+            planner.weight(weight.expect("a value is computed before it is read"))
+        });
+        view.clone()
+    }
+}
+
+impl Planner {
+    /// Plans one operator. If it fails, it leaves nothing behind.
+    fn apply(&mut self, instruction: &Instruction, inputs: &Inputs) -> Result<Vec<View>> {
+        let (first_buffer, first_task) = (self.storage.len(), self.tasks.len());
+        self.used.clear();
+        self.used.extend(inputs.iter().map(|view| view.buffer));
+        self.label.clone_from(&instruction.op);
+        let outputs = (instruction.operator)(self, inputs).and_then(|outputs| {
+            match instruction
+                .outputs
+                .iter()
+                .skip(outputs.len())
+                .any(Option::is_some)
+            {
+                true => Err(Error::new("it has more outputs than the operator gives")),
+                false => Ok(outputs),
+            }
+        });
+        if outputs.is_err() {
+            self.tasks.truncate(first_task);
+            self.storage.truncate(first_buffer);
+        } else if self.tasks.len() > first_task {
+            match self.is_worth_folding(first_buffer, first_task) {
+                true => self.fold(first_buffer, first_task)?,
+                false => self.keep_used_until(self.tasks.len()),
+            }
+        }
+        outputs
+    }
+
+    fn has_all_values(&self) -> bool {
+        !self
+            .storage
+            .iter()
+            .any(|storage| matches!(storage, Storage::Input(_)))
+    }
+
+    fn is_worth_folding(&self, first_buffer: usize, first_task: usize) -> bool {
+        let mut new_bytes = 0usize;
+        let all_known = self
+            .used
+            .iter()
+            .all(|buffer| match &self.storage[buffer.0] {
+                Storage::Work { bytes, .. } => {
+                    new_bytes = new_bytes.saturating_add(*bytes);
+                    buffer.0 >= first_buffer
+                }
+                storage => matches!(storage, Storage::Known(_)),
+            });
+        let time = self.tasks[first_task..].iter().map(Task::nanoseconds);
+        all_known && new_bytes <= FOLD_BYTES && time.sum::<u64>() <= FOLD_NANOSECONDS
+    }
+
+    /// Runs the current operator's loops now, which makes its results known.
+    fn fold(&mut self, first_buffer: usize, first_task: usize) -> Result<()> {
+        for (buffer, storage) in self.storage.iter_mut().enumerate().skip(first_buffer) {
+            if let Storage::Work { bytes, .. } = *storage {
+                let block = Block::new(bytes)?;
+                // SAFETY: `storage` keeps the block.
+                unsafe { self.buffers.bind(BufferId(buffer), &block) };
+                *storage = Storage::Known(block);
+            }
+        }
+        let mut tasks = self.tasks.drain(first_task..);
+        tasks.try_for_each(|task| task.run_here(&self.buffers))
+    }
+
+    fn keep_used_until(&mut self, end: usize) {
+        for buffer in &self.used {
+            if let Storage::Work { tasks, .. } = &mut self.storage[buffer.0] {
+                tasks.end = end;
+            }
+        }
+    }
+
+    /// `view` as the whole of a buffer that loops write, copied there if it is anything else.
+    fn standalone(&mut self, view: &View) -> Result<View> {
+        let storage = &self.storage[view.buffer.0];
+        let whole = matches!(storage, Storage::Work { bytes, .. } if *bytes as u64 == view.bytes());
+        if whole && view.is_dense() {
+            return Ok(view.clone());
+        }
+        self.used = vec![view.buffer];
+        let copy = self.tensor(view.dtype, &view.shape)?;
+        self.copy(view, &copy);
+        self.keep_used_until(self.tasks.len());
+        Ok(copy)
+    }
+
+    fn finish(self, end: End) -> Stage {
+        let is_output = |buffer| matches!(&end, End::Outputs(views) if views.iter().any(|v| v.buffer == buffer));
+        let (mut ids, mut sizes) = (Vec::new(), Vec::new());
+        for (buffer, storage) in (0..).map(BufferId).zip(&self.storage) {
+            if let Storage::Work { bytes, tasks } = storage
+                && !is_output(buffer)
+            {
+                ids.push(buffer);
+                sizes.push((*bytes, tasks.clone()));
+            }
+        }
+        let (offsets, arena_bytes) = arena::lay_out(&sizes);
+        Stage {
+            tasks: self.tasks,
+            arena_bytes,
+            storage: self.storage,
+            buffers: self.buffers,
+            offsets: ids.into_iter().zip(offsets).collect(),
+            end,
+        }
+    }
+}
+
+impl Task {
+    /// Runs the whole loop on this thread.
+    pub fn run_here(&self, buffers: &Buffers) -> Result<()> {
+        let mut scratch = (self.scratch_bytes > 0)
+            .then(|| Block::new(self.scratch_bytes))
+            .transpose()?;
+        // SAFETY: the block is new.
+        let scratch = scratch
+            .as_mut()
+            .map(|block| unsafe { block.as_mut_slice() });
+        (self.body)(buffers, 0..self.work.units, scratch.unwrap_or_default())
+    }
+}
+
+impl Stage {
+    pub fn output_bytes(&self) -> u64 {
+        self.outputs()
+            .iter()
+            .map(View::bytes)
+            .fold(0, u64::saturating_add)
+    }
+
+    /// About what keeping the stage costs. Weights, which it shares, count as small.
+    pub fn size_bytes(&self) -> usize {
+        let own = |storage: &Storage| match storage {
+            Storage::Known(block) => block.len().min(FOLD_BYTES),
+            _ => 0,
+        };
+        self.storage
+            .iter()
+            .map(|storage| 192 + own(storage))
+            .sum::<usize>()
+            + 768 * self.tasks.len()
+    }
+
+    /// None, unless this is the last stage.
+    pub fn outputs(&self) -> &[View] {
+        match &self.end {
+            End::Outputs(views) => views,
+            End::Resume(..) => &[],
+        }
+    }
+
+    /// Gives every buffer an address. `arena` has at least `arena_bytes`.
+    ///
+    /// # Safety
+    /// `inputs` outlive the result, and nothing else uses `arena` meanwhile.
+    pub unsafe fn bind(
+        &self,
+        inputs: &[Tensor<'_>],
+        arena: &Block,
+        budget: &dyn Budget,
+    ) -> Result<Bound> {
+        let mut blocks = vec![None; self.storage.len()];
+        for (block, storage) in blocks.iter_mut().zip(&self.storage) {
+            if let Storage::Input(position) = *storage {
+                // SAFETY: the caller's promise, and loops write only the tensors that they made.
+                *block = Some(unsafe { Block::borrow(&inputs[position]) });
+            }
+        }
+        for &(buffer, offset) in &self.offsets {
+            if let Storage::Work { bytes, .. } = self.storage[buffer.0] {
+                blocks[buffer.0] = Some(arena.part(offset, bytes));
+            }
+        }
+        budget.reserve(self.output_bytes())?;
+        for view in self.outputs() {
+            blocks[view.buffer.0] = Some(Block::new(view.bytes() as usize)?);
+        }
+        let mut buffers = self.buffers.clone();
+        for (buffer, block) in blocks.iter().enumerate() {
+            // SAFETY: `blocks` goes with `buffers`.
+            block
+                .as_ref()
+                .inspect(|block| unsafe { buffers.bind(BufferId(buffer), block) });
+        }
+        Ok(Bound { buffers, blocks })
+    }
+
+    /// # Safety
+    /// The stage's loops have all run, and will not run on `bound` again.
+    pub unsafe fn take_outputs(&self, bound: &Bound) -> Result<Vec<Tensor<'static>>> {
+        let tensors = self.outputs().iter().map(|view| {
+            let block = bound.blocks[view.buffer.0]
+                .clone()
+                .expect("outputs are bound");
+            // SAFETY: the caller's promise.
+            unsafe { block.into_tensor(view.dtype, view.shape.clone()) }
+        });
+        tensors.collect()
+    }
+}

@@ -1,0 +1,136 @@
+//! A compiled model, with the plans and arenas that it keeps between requests.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use coreloom_abi::{Budget, DType, Error, Result, Tensor};
+
+use crate::memory::Block;
+use crate::plan::{Flow, Stage};
+use crate::request::Request;
+
+/// The most that the plans for recent shapes take together. The newest is kept whatever its size.
+const PLAN_CACHE_BYTES: usize = 8 << 20;
+const PLAN_CACHE_ENTRIES: usize = 64;
+
+type Shapes = Vec<Vec<usize>>;
+
+pub struct Program {
+    pub flow: Flow,
+    /// The types that the operators were built for.
+    input_types: Vec<DType>,
+    weight_bytes: u64,
+    /// The most recently used first.
+    plans: Mutex<VecDeque<(Shapes, Arc<Stage>)>>,
+    arenas: Mutex<Vec<Block>>,
+}
+
+/// The lists are valid whenever they are unlocked, so a panic elsewhere does not spoil them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Program {
+    pub fn new(flow: Flow, input_types: Vec<DType>, weight_bytes: u64) -> Self {
+        Self {
+            flow,
+            input_types,
+            weight_bytes,
+            plans: Mutex::default(),
+            arenas: Mutex::default(),
+        }
+    }
+
+    /// Plans for inputs of these shapes, without the cache.
+    pub fn plan(&self, shapes: &[Vec<usize>]) -> Result<Stage> {
+        if shapes.len() != self.input_types.len() {
+            let (given, wanted) = (shapes.len(), self.input_types.len());
+            return Err(Error::invalid_input(format!(
+                "{given} inputs were given for {wanted}"
+            )));
+        }
+        let types = self.input_types.iter().copied();
+        self.flow
+            .plan(&types.zip(shapes.to_vec()).collect::<Vec<_>>())
+    }
+
+    pub fn first_stage(&self, inputs: &[Tensor<'_>]) -> Result<Arc<Stage>> {
+        if !inputs
+            .iter()
+            .map(Tensor::dtype)
+            .eq(self.input_types.iter().copied())
+        {
+            let message = format!(
+                "the inputs are {inputs:?}, and the model takes {:?}",
+                self.input_types
+            );
+            return Err(Error::invalid_input(message));
+        }
+        let mut plans = lock(&self.plans);
+        let fits = |shapes: &Shapes| shapes.iter().eq(inputs.iter().map(Tensor::shape));
+        let found = plans.iter().position(|(shapes, _)| fits(shapes));
+        if let Some(entry) = found.and_then(|position| plans.remove(position)) {
+            plans.push_front(entry);
+            return Ok(plans[0].1.clone());
+        }
+        drop(plans);
+
+        let shapes: Shapes = inputs.iter().map(|input| input.shape().to_vec()).collect();
+        let stage = Arc::new(self.plan(&shapes)?);
+        let mut plans = lock(&self.plans);
+        plans.push_front((shapes, stage.clone()));
+        let mut bytes = 0;
+        let within = plans
+            .iter()
+            .take(PLAN_CACHE_ENTRIES)
+            .take_while(|(_, stage)| {
+                bytes += stage.size_bytes();
+                bytes <= PLAN_CACHE_BYTES
+            });
+        let keep = within.count().max(1);
+        plans.truncate(keep);
+        Ok(stage)
+    }
+
+    /// An arena of at least `bytes`. The one that was used last is the likeliest to be in cache.
+    pub fn take_arena(&self, bytes: usize, budget: &dyn Budget) -> Result<Block> {
+        // One that does not fit is dropped, so there are never more than requests at once.
+        let idle = lock(&self.arenas).pop();
+        if let Some(arena) = idle.filter(|arena| arena.len() >= bytes)
+            && budget.try_reserve(arena.len() as u64)
+        {
+            return Ok(arena);
+        }
+        budget.reserve(bytes as u64)?;
+        Block::new(bytes)
+    }
+
+    pub fn return_arena(&self, arena: Option<Block>) {
+        lock(&self.arenas).extend(arena);
+    }
+}
+
+impl coreloom_abi::Program for Program {
+    fn begin<'a>(
+        &'a self,
+        inputs: Vec<Tensor<'a>>,
+        budget: &'a dyn Budget,
+    ) -> Result<Box<dyn coreloom_abi::Request + 'a>> {
+        Ok(Box::new(Request::new(self, inputs, budget)?))
+    }
+
+    fn weight_bytes(&self) -> u64 {
+        self.weight_bytes
+    }
+
+    fn idle_bytes(&self) -> u64 {
+        lock(&self.arenas)
+            .iter()
+            .map(|arena| arena.len() as u64)
+            .sum()
+    }
+
+    fn trim(&self) {
+        lock(&self.arenas).clear();
+    }
+}
