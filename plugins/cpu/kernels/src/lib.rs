@@ -5,8 +5,11 @@
 //! are compiled here, with optimisation, even in a debug build. No result depends on how a caller
 //! cuts its work into calls.
 
+mod attention;
+mod conv;
 mod dispatch;
 mod elementwise;
+mod gemm;
 mod math;
 mod rows;
 #[cfg(test)]
@@ -14,7 +17,10 @@ mod testing;
 mod transpose;
 mod vector;
 
+pub use attention::Attention;
+pub use conv::{Depthwise, Filters, Image, Patches, Slide, Winograd};
 pub use dispatch::{Isa, Kernels};
 pub use elementwise::{Binary, Operand, Unary};
+pub use gemm::{COLUMN_GROUP, Gemm, Left, Strided, TILE_ROWS};
 pub use rows::Normalization;
 pub use transpose::transpose;

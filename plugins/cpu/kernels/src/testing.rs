@@ -30,3 +30,7 @@ pub fn assert_close(actual: &[f32], expected: impl IntoIterator<Item = f64>, tol
         assert!(close, "element {index} is {actual}, not {expected}");
     }
 }
+
+pub fn bytes_of(floats: &[f32]) -> Vec<u8> {
+    floats.iter().flat_map(|x| x.to_ne_bytes()).collect()
+}

@@ -1,0 +1,319 @@
+//! Matrix products of floats.
+//!
+//! The right operand is [packed](Kernels::pack) into panels as wide as a register tile. The left
+//! one is read where it lies, through a pointer to each row. A convolution has several such
+//! pointers for each row, one for each tap of its window, so it needs no unfolded copy.
+//!
+//! Each output is one chain of multiply-adds in the order of depth, however the work is cut up.
+
+mod pack;
+mod tile;
+
+pub use pack::Strided;
+pub(crate) use pack::flush;
+use tile::{ROWS, Tile};
+
+use crate::elementwise::Map;
+use crate::vector::{Kernel, Vector};
+use crate::{Kernels, Unary};
+
+/// A whole number of panels on every instruction set. Products are cut at multiples of it.
+pub const COLUMN_GROUP: usize = 64;
+
+/// The rows of a register tile. Blocks of a multiple of it are the quickest.
+pub const TILE_ROWS: usize = ROWS;
+
+/// The left operand of a product.
+#[derive(Clone, Copy)]
+pub enum Left {
+    /// The first row, and the distance to the next.
+    Matrix(*const f32, isize),
+    /// For each tap in turn, a pointer for each row. Depth runs through the taps in equal parts.
+    Taps(*const *const f32, usize),
+}
+
+/// `output = activation(bias + left * right + residual)`, for some rows and columns.
+#[derive(Clone, Copy)]
+pub struct Gemm {
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
+    pub left: Left,
+    /// The packed panels, from the first of these columns.
+    pub right: *const f32,
+    /// One for each column, or null.
+    pub bias: *const f32,
+    /// The first element and the distance between rows. The residual may be null.
+    pub residual: (*const f32, isize),
+    pub output: (*mut f32, isize),
+    pub activation: Unary,
+    /// The packed panels that will be wanted next, to be prefetched. Any address is harmless.
+    pub next: *const f32,
+}
+
+impl Gemm {
+    /// A product with nothing fused.
+    pub fn plain(
+        (rows, depth, columns): (usize, usize, usize),
+        left: Left,
+        right: *const f32,
+        output: (*mut f32, isize),
+    ) -> Self {
+        Self {
+            rows,
+            depth,
+            columns,
+            left,
+            right,
+            bias: std::ptr::null(),
+            residual: (std::ptr::null(), 0),
+            output,
+            activation: Unary::IDENTITY,
+            next: right,
+        }
+    }
+}
+
+impl Kernels {
+    /// # Safety
+    /// The pointers are valid for the sizes, nothing else uses the output, and these kernels
+    /// packed `right`.
+    pub unsafe fn gemm(self, gemm: &Gemm) {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(gemm) }
+    }
+}
+
+/// A stretch of depth: some whole taps, or part of one.
+struct Chunk {
+    first_tap: usize,
+    taps: usize,
+    offset: usize,
+    depth: usize,
+}
+
+impl Chunk {
+    /// The chunk that starts at depth `done`, in an even cut into pieces of at most `most`.
+    fn at(done: usize, taps: usize, tap_depth: usize, most: usize) -> Self {
+        let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most).max(1));
+        let (first_tap, offset) = (done / tap_depth.max(1), done % tap_depth.max(1));
+        let (taps, depth) = match tap_depth <= most {
+            true => (even(taps - first_tap, most / tap_depth.max(1)), tap_depth),
+            false => (1, even(tap_depth - offset, most)),
+        };
+        Self {
+            first_tap,
+            taps,
+            offset,
+            depth,
+        }
+    }
+}
+
+impl Kernel for &Gemm {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        let panel_width = V::TILE_VECTORS * V::LANES;
+        // A chunk of a narrow panel stays in L1. One of a wide panel cannot, and streams from L2.
+        let most_depth = if panel_width > 16 { 384 } else { 256 };
+        let taps = match self.left {
+            Left::Matrix(..) => 1,
+            Left::Taps(_, taps) => taps,
+        };
+        let mut right = self.right;
+        for column in (0..self.columns).step_by(panel_width) {
+            let columns = panel_width.min(self.columns - column);
+            let mut done = 0;
+            loop {
+                let chunk = Chunk::at(done, taps, self.depth / taps, most_depth);
+                let (first, len) = (done == 0, chunk.taps * chunk.depth);
+                done += len;
+                let (last, after) = (
+                    done == self.depth,
+                    right.wrapping_add(len * columns.next_multiple_of(V::LANES)),
+                );
+                let next = if last && column + columns == self.columns {
+                    self.next
+                } else {
+                    after
+                };
+                let pass = Pass {
+                    gemm: self,
+                    chunk,
+                    column,
+                    columns,
+                    right,
+                    next,
+                    first,
+                    last,
+                };
+                // SAFETY: the caller's promise, and the pass stays within the operands.
+                unsafe { pass.run::<V>() };
+                right = after;
+                if last {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+/// One chunk of one panel, against all the rows.
+struct Pass<'a> {
+    gemm: &'a Gemm,
+    chunk: Chunk,
+    column: usize,
+    columns: usize,
+    right: *const f32,
+    next: *const f32,
+    first: bool,
+    last: bool,
+}
+
+impl Pass<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&self) {
+        let Self {
+            gemm,
+            chunk,
+            column,
+            columns,
+            ..
+        } = self;
+        let (clamp, activation) = match self.last {
+            true => gemm.activation.split_clamp(),
+            false => Unary::IDENTITY.split_clamp(),
+        };
+        // Tiles of nearly equal height, which share the prefetching of the next chunk.
+        let tiles = gemm.rows.div_ceil(ROWS).max(1);
+        let (height, taller) = (gemm.rows / tiles, gemm.rows % tiles);
+        let prefetch_step = Tile::prefetch_step::<V>(*columns, tiles);
+        let (mut row, mut prefetch) = (0, self.next.cast::<u8>());
+        for index in 0..tiles.min(gemm.rows) {
+            let rows = height + usize::from(index < taller);
+            let at = |stride: isize| row as isize * stride + *column as isize;
+            let output = (
+                gemm.output.0.wrapping_offset(at(gemm.output.1)),
+                gemm.output.1,
+            );
+            let mut pointers = [std::ptr::null(); ROWS];
+            let left = match gemm.left {
+                Left::Matrix(start, stride) => {
+                    for (i, pointer) in pointers.iter_mut().enumerate() {
+                        *pointer = start.wrapping_offset((row + i) as isize * stride);
+                    }
+                    pointers.as_ptr()
+                }
+                Left::Taps(table, _) => table.wrapping_add(chunk.first_tap * gemm.rows + row),
+            };
+            let tile = Tile {
+                left: (left, gemm.rows),
+                taps: chunk.taps,
+                offset: chunk.offset,
+                depth: chunk.depth,
+                right: self.right,
+                columns: *columns,
+                initial: match self.first {
+                    true if gemm.bias.is_null() => (gemm.bias, 0),
+                    true => (gemm.bias.wrapping_add(*column), 0),
+                    false => (output.0.cast_const(), output.1),
+                },
+                residual: match gemm.residual {
+                    (start, stride) if self.last && !start.is_null() => {
+                        (start.wrapping_offset(at(stride)), stride)
+                    }
+                    _ => (std::ptr::null(), 0),
+                },
+                clamp,
+                output,
+                prefetch: (prefetch, prefetch_step),
+            };
+            // SAFETY: the caller's promise.
+            unsafe {
+                prefetch = tile.run_sized::<V>(rows);
+                if let Some(function) = activation {
+                    let stride = output.1 as usize;
+                    V::enter(Map {
+                        rows,
+                        stride,
+                        ..Map::row(function, output.0, output.0, *columns)
+                    });
+                }
+            }
+            row += rows;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{assert_close, cases, random};
+
+    #[test]
+    fn products_match_a_plain_loop() {
+        cases(|kernels, rng| {
+            let taps = rng.usize(1..4);
+            let tap_depth =
+                [rng.usize(0..9), rng.usize(100..200), rng.usize(400..500)][rng.usize(..3)];
+            let (m, k, n) = (rng.usize(1..20), taps * tap_depth, rng.usize(1..150));
+            let (a, b) = (random(m * k, 1), random(k * n, 2));
+            let (bias, residual) = (random(n, 3), random(m * n, 4));
+            let (row_stride, column_stride) = if rng.bool() { (n, 1) } else { (1, k) };
+            let mut packed = vec![0.0; kernels.packed_len(k, n)];
+            let table: Vec<_> = (0..taps * m)
+                .map(|i| a[i % m * k + i / m * tap_depth..].as_ptr())
+                .collect();
+            let left = match taps {
+                1 => Left::Matrix(a.as_ptr(), k as isize),
+                _ => Left::Taps(table.as_ptr(), taps),
+            };
+            let mut output = vec![f32::NAN; m * n];
+            let mut gemm = Gemm::plain(
+                (m, k, n),
+                left,
+                packed.as_ptr(),
+                (output.as_mut_ptr(), n as isize),
+            );
+            let slope = [1.0, 0.0, 0.5][rng.usize(..3)];
+            if slope < 1.0 {
+                (gemm.bias, gemm.residual) = (bias.as_ptr(), (residual.as_ptr(), n as isize));
+                gemm.activation = if slope == 0.0 {
+                    Unary::RELU
+                } else {
+                    Unary::LeakyRelu(slope)
+                };
+            }
+            // SAFETY: every vector has the size that it is given with.
+            unsafe {
+                let strides = [row_stride as isize, column_stride as isize];
+                kernels.pack(
+                    Strided {
+                        start: b.as_ptr(),
+                        strides,
+                    },
+                    k,
+                    n,
+                    &mut packed,
+                );
+                gemm.right = packed.as_ptr();
+                kernels.gemm(&gemm);
+            }
+            let expected = (0..m * n).map(|at| {
+                let (i, j) = (at / n, at % n);
+                let term =
+                    |d: usize| a[i * k + d] as f64 * b[d * row_stride + j * column_stride] as f64;
+                let extra = if slope < 1.0 {
+                    bias[j] + residual[at]
+                } else {
+                    0.0
+                };
+                let sum = (0..k).map(term).sum::<f64>() + extra as f64;
+                if sum < 0.0 { sum * slope as f64 } else { sum }
+            });
+            assert_close(&output, expected, 5e-5);
+        });
+    }
+}
