@@ -62,7 +62,7 @@ impl Splitter<'_> {
         let work: f64 = (island
             .nodes
             .iter()
-            .map(|&node| flops(graph, &graph.nodes[node])))
+            .map(|&node| rough_flops(graph, &graph.nodes[node])))
         .sum();
         let ends = island.inputs.iter().chain(&island.outputs);
         let bytes: f64 = ends.map(|&id| graph[id].least_bytes() as f64).sum();
@@ -89,7 +89,7 @@ impl Splitter<'_> {
 }
 
 /// A rough count of a node's arithmetic, with open dimensions taken as 1.
-fn flops(graph: &Graph, node: &Node) -> f64 {
+pub fn rough_flops(graph: &Graph, node: &Node) -> f64 {
     let dims = |id: Option<ValueId>| -> Vec<f64> {
         let shape = id.iter().flat_map(|&id| graph[id].shape.iter().flatten());
         shape.map(|dim| dim.fixed().unwrap_or(1) as f64).collect()
@@ -99,7 +99,7 @@ fn flops(graph: &Graph, node: &Node) -> f64 {
     let output = size(node.output(0));
     let bodies = node
         .subgraphs()
-        .flat_map(|body| body.nodes.iter().map(|it| flops(body, it)));
+        .flat_map(|body| body.nodes.iter().map(|it| rough_flops(body, it)));
     match node.op.as_str() {
         "Conv" | "ConvInteger" => 2.0 * output * filter(1),
         "QLinearConv" => 2.0 * output * filter(3),

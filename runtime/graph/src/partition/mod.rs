@@ -22,6 +22,7 @@ use std::collections::BTreeMap;
 use coreloom_abi::Result;
 
 use crate::{Graph, ValueId};
+pub use absorb::rough_flops;
 use rules::Options;
 use units::Units;
 
