@@ -1,4 +1,4 @@
-//! Functions of one or two floats, applied along slices.
+//! Functions of one float, applied along slices.
 
 use crate::vector::{Kernel, Vector, for_vectors};
 use crate::{Kernels, math};
@@ -47,21 +47,6 @@ impl Unary {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Binary {
-    Add,
-    Sub,
-    Mul,
-    Div,
-}
-
-/// One side of a [`Binary`].
-#[derive(Clone, Copy, Debug)]
-pub enum Operand<'a> {
-    Each(&'a [f32]),
-    Same(f32),
-}
-
 impl Kernels {
     pub fn unary(self, function: Unary, input: &[f32], output: &mut [f32]) {
         assert_eq!(input.len(), output.len());
@@ -74,27 +59,6 @@ impl Kernels {
         let start = values.as_mut_ptr();
         // SAFETY: the slice has that length.
         unsafe { self.run(Map::row(function, start, start, values.len())) }
-    }
-
-    pub fn binary(
-        self,
-        function: Binary,
-        left: Operand<'_>,
-        right: Operand<'_>,
-        output: &mut [f32],
-    ) {
-        for side in [left, right] {
-            assert!(!matches!(side, Operand::Each(each) if each.len() != output.len()));
-        }
-        // SAFETY: the lengths agree.
-        unsafe {
-            self.run(Zip {
-                function,
-                left,
-                right,
-                output,
-            })
-        }
     }
 }
 
@@ -165,58 +129,9 @@ fn hard_sigmoid<V: Vector>(x: V, alpha: f32, beta: f32) -> V {
     line.at_least(x.of(0.0)).at_most(x.of(1.0))
 }
 
-struct Zip<'a> {
-    function: Binary,
-    left: Operand<'a>,
-    right: Operand<'a>,
-    output: &'a mut [f32],
-}
-
-impl Zip<'_> {
-    #[inline(always)]
-    unsafe fn part<V: Vector>(&mut self, at: usize, count: usize) {
-        // SAFETY: the caller keeps within the slices.
-        unsafe {
-            let left = self.left.load::<V>(at, count);
-            let right = self.right.load::<V>(at, count);
-            let result = match self.function {
-                Binary::Add => left.add(right),
-                Binary::Sub => left.sub(right),
-                Binary::Mul => left.mul(right),
-                Binary::Div => left.div(right),
-            };
-            result.store_some(self.output.as_mut_ptr().add(at), count);
-        }
-    }
-}
-
-impl Operand<'_> {
-    #[inline(always)]
-    unsafe fn load<V: Vector>(self, at: usize, count: usize) -> V {
-        // SAFETY: the caller keeps within the slice.
-        unsafe {
-            match self {
-                Self::Each(each) => V::load_some(each.as_ptr().add(at), count),
-                Self::Same(value) => V::splat(value),
-            }
-        }
-    }
-}
-
-impl Kernel for Zip<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    unsafe fn run<V: Vector>(mut self) {
-        // SAFETY: the slices are as long as the output.
-        unsafe { for_vectors!(V, self.output.len(), |at, count| self.part::<V>(at, count)) }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{assert_close, random};
 
     /// By its Taylor series, which is exact enough in `f64` where the result is not yet 1.
     fn erf(x: f64) -> f64 {
@@ -297,17 +212,6 @@ mod tests {
             let mut values = [f32::NEG_INFINITY, 0.0, 88.8, f32::INFINITY];
             kernels.unary_in_place(Unary::Exp, &mut values);
             assert_eq!(values, [0.0, 1.0, f32::INFINITY, f32::INFINITY]);
-        }
-    }
-
-    #[test]
-    fn binary_functions_take_slices_and_scalars() {
-        for (kernels, len) in Kernels::available().flat_map(|k| [0, 1, 16, 37].map(|n| (k, n))) {
-            let (a, b, mut out) = (random(len, 1), random(len, 2), vec![0.0; len]);
-            kernels.binary(Binary::Sub, Operand::Each(&a), Operand::Each(&b), &mut out);
-            assert_close(&out, a.iter().zip(&b).map(|(a, b)| (a - b).into()), 0.0);
-            kernels.binary(Binary::Div, Operand::Same(3.0), Operand::Each(&b), &mut out);
-            assert_close(&out, b.iter().map(|b| (3.0 / b).into()), 0.0);
         }
     }
 }

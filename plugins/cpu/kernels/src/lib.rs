@@ -16,11 +16,13 @@ mod rows;
 mod testing;
 mod transpose;
 mod vector;
+mod zip;
 
 pub use attention::Attention;
 pub use conv::{Depthwise, Filters, Image, Patches, Slide, Winograd};
 pub use dispatch::{Isa, Kernels};
-pub use elementwise::{Binary, Operand, Unary};
+pub use elementwise::Unary;
 pub use gemm::{COLUMN_GROUP, Gemm, Left, Strided, TILE_ROWS};
 pub use rows::Normalization;
 pub use transpose::transpose;
+pub use zip::{Binary, Operand};

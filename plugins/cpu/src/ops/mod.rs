@@ -3,8 +3,21 @@
 //! That function's error is the device's reason for refusing the node, so it refuses every type
 //! and attribute that the operator would get wrong. Errors in shapes come later, when planning.
 
+mod along;
+mod args;
+mod arithmetic;
+mod concat;
+pub mod elementwise;
+mod formula;
+mod gather;
+mod generate;
+mod lanes;
+mod maths;
+mod reshape;
 mod site;
 mod softmax;
+mod standard;
+mod window;
 
 use coreloom_abi::{Error, Result};
 
@@ -14,7 +27,7 @@ use crate::plan::Operator;
 
 pub fn build(site: &mut Site<'_>) -> Result<Operator> {
     match (site.node.domain.as_str(), site.node.op.as_str()) {
-        ("", "Softmax") => softmax::softmax(site),
+        ("", _) => standard::build(site),
         _ => Err(Error::new("the operator is not implemented")),
     }
 }

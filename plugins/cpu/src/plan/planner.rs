@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use coreloom_abi::{DType, Element, Error, Loop, Result, byte_len};
+use coreloom_abi::{DType, Element, Error, Loop, Result, Tensor};
 use coreloom_kernels::Kernels;
 
+use super::view::checked_bytes;
 use super::{BufferId, Buffers, View};
 use crate::memory::Block;
 
@@ -38,7 +39,7 @@ impl Cost {
     }
 }
 
-type Body = dyn Fn(&Buffers, Range<usize>, &mut [u8]) -> Result<()> + Send + Sync;
+type Body<T = u8> = dyn Fn(&Buffers, Range<usize>, &mut [T]) -> Result<()> + Send + Sync;
 
 /// One loop of a plan.
 pub struct Task {
@@ -122,7 +123,7 @@ impl Planner {
 
     /// A new dense tensor, which holds anything until a loop writes it.
     pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Result<View> {
-        let (bytes, next) = (byte_len(dtype, shape)?, self.tasks.len());
+        let (bytes, next) = (checked_bytes(dtype, shape)?, self.tasks.len());
         Ok(self.add(
             Storage::Work {
                 bytes,
@@ -146,9 +147,12 @@ impl Planner {
 
     /// A tensor whose elements are known now.
     pub fn constant<T: Element>(&mut self, shape: &[usize], elements: &[T]) -> Result<View> {
-        let tensor = coreloom_abi::Tensor::from_slice(shape, elements)?;
+        self.known(&Tensor::from_slice(shape, elements)?)
+    }
+
+    pub fn known(&mut self, tensor: &Tensor<'_>) -> Result<View> {
         let block = Block::copy_of(tensor.as_bytes())?;
-        Ok(self.add(Storage::Known(block), T::DTYPE, shape))
+        Ok(self.add(Storage::Known(block), tensor.dtype(), tensor.shape()))
     }
 
     pub fn weight(&mut self, weight: &Weight) -> View {
@@ -160,14 +164,20 @@ impl Planner {
         view.is_empty() || matches!(self.storage[view.buffer.0], Storage::Known(_))
     }
 
-    /// The elements of a small tensor, in row-major order. If only running can tell, this fails;
-    /// the operator passes the error on, and is called again once the loops before it have run.
-    pub fn values<T: Element>(&mut self, view: &View) -> Result<Vec<T>> {
+    /// The buffers, to read `view` now. If only running can tell its elements, this fails; the
+    /// operator passes the error on, and is called again once the loops before it have run.
+    pub fn known_buffers(&mut self, view: &View) -> Result<&Buffers> {
         if !self.is_known(view) {
             self.needs_value = true;
             return Err(Error::new("what it does depends on the values of an input"));
         }
-        let element = |position| self.buffers.whole::<T>(view)[view.offset_of(position)];
+        Ok(&self.buffers)
+    }
+
+    /// The elements of a small tensor, in row-major order, from [`Planner::known_buffers`].
+    pub fn values<T: Element>(&mut self, view: &View) -> Result<Vec<T>> {
+        let buffers = self.known_buffers(view)?;
+        let element = |position| buffers.whole::<T>(view)[view.offset_of(position)];
         let mut values = Vec::new();
         values
             .try_reserve_exact(view.len())
@@ -206,6 +216,17 @@ impl Planner {
         row_len: usize,
         cost: Cost,
         body: impl Fn(&Buffers, Range<usize>, &mut [T]) -> Result<()> + Send + Sync + 'static,
+    ) {
+        // Boxed, so that the rest is compiled once for each type and not for each operator.
+        self.fill_boxed(output, row_len, cost, Box::new(body));
+    }
+
+    fn fill_boxed<T: Element>(
+        &mut self,
+        output: &View,
+        row_len: usize,
+        cost: Cost,
+        body: Box<Body<T>>,
     ) {
         /// Long enough to hide the cost of a unit, and short enough to share a loop evenly.
         const UNIT_NANOSECONDS: u64 = 1_000;

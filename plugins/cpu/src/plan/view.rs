@@ -19,6 +19,16 @@ pub struct View {
     pub offset: isize,
 }
 
+/// The size of a tensor, unless no machine could hold it. So sums of costs cannot overflow.
+pub(super) fn checked_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
+    match coreloom_abi::byte_len(dtype, shape)? {
+        bytes if bytes as u64 <= 1 << 44 => Ok(bytes),
+        _ => Err(Error::invalid_input(format!(
+            "a {dtype} tensor of shape {shape:?} is too large"
+        ))),
+    }
+}
+
 /// The strides of a row-major tensor.
 pub fn dense_strides(shape: &[usize]) -> Vec<isize> {
     let mut strides = vec![1; shape.len()];
@@ -166,7 +176,7 @@ impl View {
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Self> {
         let wrong =
             || Error::invalid_input(format!("{:?} does not broadcast to {shape:?}", self.shape));
-        coreloom_abi::byte_len(self.dtype, shape)?;
+        checked_bytes(self.dtype, shape)?;
         let added = shape.len().checked_sub(self.rank()).ok_or_else(wrong)?;
         let mut strides = vec![0; shape.len()];
         for (axis, &size) in self.shape.iter().enumerate() {
@@ -210,6 +220,15 @@ impl View {
             strides,
             ..*self
         })
+    }
+
+    /// A dense view as a list of its bytes.
+    pub fn as_bytes(&self) -> Self {
+        assert!(self.is_dense());
+        Self {
+            offset: self.offset * self.dtype.size() as isize,
+            ..Self::dense(self.buffer, DType::U8, &[self.bytes() as usize])
+        }
     }
 
     /// Where the element with this row-major position is in the buffer.
