@@ -39,6 +39,8 @@ pub struct ModelReport {
     pub refused: u64,
     /// Requests that missed their deadline, whether they were then answered or failed.
     pub late: u64,
+    /// Requests that were still open when the run stopped waiting for them.
+    pub unanswered: u64,
     pub per_second: f64,
     pub p50_ms: Option<f64>,
     pub p90_ms: Option<f64>,
@@ -49,6 +51,8 @@ pub struct ModelReport {
     /// The mean time from a request's start to its end.
     pub compute_ms: Option<f64>,
     pub cpu_seconds: f64,
+    /// The time for which its requests had work and no worker, summed over the requests.
+    pub starved_seconds: f64,
     /// How often a worker left this model for a more urgent one.
     pub preemptions: u64,
     /// From opening the file to the first answer.
@@ -60,6 +64,27 @@ pub struct ModelReport {
     /// The time by kind of step, longest first, if that was asked for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub profile: Vec<StepReport>,
+    /// The same by operator, which is the first word of a step's label.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub operators: Vec<StepReport>,
+}
+
+impl ModelReport {
+    /// Sets `profile`, and `operators` from it.
+    pub fn set_profile(&mut self, steps: Vec<StepReport>) {
+        let mut operators = BTreeMap::<&str, StepReport>::new();
+        for step in &steps {
+            let operator = step.label.split(' ').next().unwrap_or_default();
+            let sum = operators.entry(operator).or_default();
+            sum.label = operator.to_owned();
+            sum.add(step);
+        }
+        self.operators = operators.into_values().collect();
+        self.profile = steps;
+        for list in [&mut self.operators, &mut self.profile] {
+            list.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+        }
+    }
 }
 
 /// All the steps of one label, in the mean request.
@@ -92,6 +117,14 @@ impl StepReport {
             gflop_per_second: flops / nanoseconds,
             gb_per_second: bytes / nanoseconds,
         }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.steps += other.steps;
+        self.ms += other.ms;
+        let weight = other.ms / self.ms.max(f64::MIN_POSITIVE);
+        self.gflop_per_second += weight * (other.gflop_per_second - self.gflop_per_second);
+        self.gb_per_second += weight * (other.gb_per_second - self.gb_per_second);
     }
 }
 
@@ -169,7 +202,11 @@ mod tests {
         busy.cpus_seen = "0-1".parse().unwrap();
         busy.execution_devices = vec!["cpu".into()];
         let time = Duration::from_millis(400);
-        busy.profile = vec![StepReport::new("MatMul", 200, 600, time, 4e10, 2e9)];
+        busy.set_profile(vec![
+            StepReport::new("MatMul 8x8", 200, 600, time, 4e10, 2e9),
+            StepReport::new("Softmax", 200, 200, time * 2, 8e8, 8e9),
+            StepReport::new("MatMul 64x64", 200, 200, time * 3, 24e10, 6e9),
+        ]);
         let starved = Tally::default().report(Duration::from_secs(4));
         Report {
             seconds: 4.0,
@@ -195,17 +232,24 @@ mod tests {
             busy          200        50.0     100     180     198     200       0        0     7
             starved         0           0       -       -       -       -       0        0     0
 
-            model    load ms  queue ms  compute ms  CPU seconds  preemptions  CPUs seen  devices
-            busy           0         -           -            0            0        0-1      cpu
-            starved        0         -           -            0            0                    
+            model    load ms  queue ms  compute ms  CPU s  starved s  preemptions  CPUs seen  devices
+            busy           0         -           -      0          0            0        0-1      cpu
+            starved        0         -           -      0          0            0                    
 
             CPU    busy
             0    100.0%
             1     25.0%
 
-            the mean request of "busy":
-            step    times    ms   share  GFLOP/s  GB/s
-            MatMul      3  2.00  100.0%      100  5.00
+            the mean request of "busy", by operator:
+            operator  times    ms  share  GFLOP/s  GB/s
+            MatMul        4  8.00  66.7%      175  5.00
+            Softmax       1  4.00  33.3%     1.00  10.0
+
+            the mean request of "busy", by step:
+            step          times    ms  share  GFLOP/s  GB/s
+            MatMul 64x64      1  6.00  50.0%      200  5.00
+            Softmax           1  4.00  33.3%     1.00  10.0
+            MatMul 8x8        3  2.00  16.7%      100  5.00
         "#]]
         .assert_eq(&report().to_string());
     }

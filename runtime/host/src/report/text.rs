@@ -2,11 +2,18 @@
 
 use std::fmt;
 
-use super::{ModelReport, Report, Table};
+use super::{Report, StepReport, Table};
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}\n{}", self.latencies(), self.resources())?;
+        for (name, model) in self.models.iter().filter(|(_, it)| it.unanswered > 0) {
+            let count = model.unanswered;
+            writeln!(
+                f,
+                "{name:?} is overloaded: {count} more requests went unanswered"
+            )?;
+        }
         if !self.cpu_use.is_empty() {
             let mut table = Table::new(&["CPU", "busy"]);
             for (cpu, &share) in &self.cpu_use {
@@ -15,8 +22,11 @@ impl fmt::Display for Report {
             write!(f, "\n{table}")?;
         }
         for (name, model) in &self.models {
-            if !model.profile.is_empty() {
-                write!(f, "\nthe mean request of {name:?}:\n{}", model.steps())?;
+            for (kind, steps) in [("operator", &model.operators), ("step", &model.profile)] {
+                if !steps.is_empty() {
+                    let table = profile(kind, steps);
+                    write!(f, "\nthe mean request of {name:?}, by {kind}:\n{table}")?;
+                }
             }
         }
         Ok(())
@@ -60,7 +70,8 @@ impl Report {
             "load ms",
             "queue ms",
             "compute ms",
-            "CPU seconds",
+            "CPU s",
+            "starved s",
             "preemptions",
             "CPUs seen",
             "devices",
@@ -72,6 +83,7 @@ impl Report {
                 &Table::figure(model.queue_ms),
                 &Table::figure(model.compute_ms),
                 &Table::figure(model.cpu_seconds),
+                &Table::figure(model.starved_seconds),
                 &model.preemptions,
                 &model.cpus_seen,
                 &model.execution_devices.join(", "),
@@ -81,22 +93,20 @@ impl Report {
     }
 }
 
-impl ModelReport {
-    fn steps(&self) -> Table {
-        let total: f64 = self.profile.iter().map(|step| step.ms).sum();
-        let mut table = Table::new(&["step", "times", "ms", "share", "GFLOP/s", "GB/s"]);
-        for step in &self.profile {
-            table.row(&[
-                &step.label,
-                &((step.steps * 10.0).round() / 10.0),
-                &Table::figure(step.ms),
-                &percent(step.ms / total),
-                &Table::figure(step.gflop_per_second),
-                &Table::figure(step.gb_per_second),
-            ]);
-        }
-        table
+fn profile(kind: &str, steps: &[StepReport]) -> Table {
+    let total: f64 = steps.iter().map(|step| step.ms).sum();
+    let mut table = Table::new(&[kind, "times", "ms", "share", "GFLOP/s", "GB/s"]);
+    for step in steps {
+        table.row(&[
+            &step.label,
+            &((step.steps * 10.0).round() / 10.0),
+            &Table::figure(step.ms),
+            &percent(step.ms / total),
+            &Table::figure(step.gflop_per_second),
+            &Table::figure(step.gb_per_second),
+        ]);
     }
+    table
 }
 
 fn percent(share: f64) -> String {

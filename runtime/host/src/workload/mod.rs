@@ -6,6 +6,17 @@ mod inputs;
 pub use arrivals::Arrivals;
 pub use inputs::{input_shapes, sample_inputs};
 
+/// An endless, seeded choice among `samples`, of which there is at least one.
+pub fn draws<'a, T>(
+    samples: &'a [T],
+    model: &str,
+    seed: u64,
+) -> impl Iterator<Item = &'a T> + use<'a, T> {
+    // Not the generator of the arrivals, or a sample would follow from the gap before it.
+    let mut random = random(!seed, model);
+    std::iter::repeat_with(move || &samples[random.usize(..samples.len())])
+}
+
 /// A generator of its own for each name, so that adding a model or an input changes no other's
 /// numbers.
 fn random(seed: u64, name: &str) -> fastrand::Rng {
