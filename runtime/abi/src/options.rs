@@ -13,7 +13,8 @@ pub fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
         let end = byte_offset(text, error.span.end).max(start);
         // The parser's span may begin with the blanks before the token at fault.
         let start = end - text[start..end].trim_start().len();
-        Error::new(explain(&error.code)).at(start..end)
+        let habit = habit(&error.code, &text[start..], &text[end..]).map(str::to_owned);
+        Error::new(habit.unwrap_or_else(|| explain(&error.code))).at(start..end)
     })
 }
 
@@ -44,6 +45,45 @@ pub fn unknown(what: &str, typed: &str, known: &[&str]) -> String {
     }
 }
 
+/// Plain words for a slip in the syntax, many of which are habits from other formats. `rest` is
+/// the text from the fault on, and `after` is what follows the fault.
+fn habit(code: &ron::Error, rest: &str, after: &str) -> Option<&'static str> {
+    use ron::Error::*;
+    let after_digits = rest.trim_start_matches(|c: char| c.is_ascii_digit());
+    Some(match (code, rest.chars().next()) {
+        (Message(_) | InvalidValueForType { .. } | MissingStructField { .. }, _) => return None,
+        (InvalidEscape(_), _) => "a backslash starts an escape; write it twice, or `/` in a path",
+        (ExpectedStringEnd, _) => "this text has no closing quote",
+        (Eof | ExpectedComma | ExpectedIdentifier, _) if after.trim().is_empty() => {
+            "the text ends before every bracket is closed"
+        }
+        (_, Some('\'' | '‘' | '’' | '“' | '”' | '„')) => {
+            "text goes in plain double quotes: \""
+        }
+        (_, Some('#')) => "a comment starts with `//`",
+        (ExpectedMapColon, _) => "expected a colon: write `name: value`",
+        (SuggestRawIdentifier(_), _) => "expected a field's name: write `name: value`",
+        (ExpectedIdentifier, Some('"')) => "expected a name without quotes",
+        (ExpectedString, _) => "expected text in double quotes",
+        (ExpectedBoolean, _) => "expected `true` or `false`",
+        (ExpectedFloat, Some('0'..='9')) if after_digits.starts_with('-') => {
+            "a CPU list goes in quotes, such as \"0-3,8\""
+        }
+        (ExpectedFloat, _) => "expected a number",
+        (ExpectedInteger, _) | (ExpectedComma, Some('.')) => "expected a whole number",
+        (IntegerOutOfBounds, _) => "this number is negative or too large",
+        (ExpectedComma, _) => "expected a comma or a closing bracket",
+        (ExpectedArray, _) => "expected a list in square brackets",
+        (ExpectedMap, _) => "expected a map in braces: {\"name\": value}",
+        (ExpectedStructLike | ExpectedNamedStructLike(_), _) => {
+            "expected fields in round brackets: (name: value)"
+        }
+        (TrailingCharacters, _) => "this comes after the last bracket was closed",
+        (ExceededRecursionLimit, _) => "brackets are nested too deeply",
+        _ => return None,
+    })
+}
+
 fn explain(code: &ron::Error) -> String {
     match code {
         ron::Error::NoSuchStructField {
@@ -55,6 +95,12 @@ fn explain(code: &ron::Error) -> String {
         ron::Error::MissingStructField { field, .. } => format!("the field `{field}` is missing"),
         ron::Error::DuplicateStructField { field, .. } => {
             format!("the field `{field}` is given twice")
+        }
+        ron::Error::ExpectedDifferentStructName { expected, found } => {
+            format!("expected `{expected}` or no name, not `{found}`")
+        }
+        ron::Error::InvalidValueForType { expected, .. } if expected.contains("nonzero") => {
+            "expected a whole number above 0".to_owned()
         }
         ron::Error::Message(message) => message.clone(),
         other => {

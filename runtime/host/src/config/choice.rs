@@ -7,7 +7,7 @@ use ron::value::RawValue;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use super::ConfigError;
+use super::{ConfigError, plain};
 
 /// A scheduler or a driver with its options, such as `Reserved(cores: 4)`.
 ///
@@ -26,14 +26,14 @@ impl PluginChoice {
 
     /// What follows the name, brackets included. A bare name has the options `()`.
     pub fn options(&self) -> &str {
-        match &self.text[self.name_len..] {
+        match self.text[self.name_len..].trim_start() {
             "" => "()",
             options => options,
         }
     }
 
-    /// The choice exactly as it was written.
-    pub fn text(&self) -> &str {
+    /// The choice with the layout that it has in the config.
+    pub(super) fn text(&self) -> &str {
         &self.text
     }
 
@@ -57,7 +57,8 @@ impl FromStr for PluginChoice {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        let raw = RawValue::from_ron(text)
+        let blanked = plain::blanked(text);
+        let raw = RawValue::from_ron(&blanked)
             .map_err(|error| ConfigError::new(format!("{text} is not valid RON: {error}")))?;
         Self::from_raw(raw).map_err(ConfigError::new)
     }
@@ -66,8 +67,7 @@ impl FromStr for PluginChoice {
 /// The choice on one line.
 impl fmt::Display for PluginChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lines: Vec<&str> = self.text.lines().map(str::trim).collect();
-        f.pad(&lines.join(" "))
+        f.pad(&plain::tidy(&self.text))
     }
 }
 
@@ -98,9 +98,10 @@ impl TryFrom<PluginChoice> for Place {
         }
         match ron::from_str(choice.options()) {
             Ok((name,)) => Ok(Self::Pool(name)),
-            Err(_) => Err(ConfigError::new(
-                "Pool takes the name of a pool in quotes, such as Pool(\"decode\")",
-            )),
+            Err(_) => Err(ConfigError::new(format!(
+                "expected the name of a pool in quotes, such as Pool(\"decode\"), but found {}",
+                choice.text
+            ))),
         }
     }
 }

@@ -4,6 +4,7 @@ mod choice;
 mod environment;
 mod error;
 mod model;
+mod plain;
 mod read;
 mod source;
 mod values;

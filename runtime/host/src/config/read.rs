@@ -8,7 +8,7 @@ use std::str::FromStr;
 use coreloom_abi::{Error, options};
 
 use super::source::Source;
-use super::{ByteSize, Config, ConfigError, ModelConfig};
+use super::{ByteSize, Config, ConfigError, ModelConfig, plain};
 
 /// Room for tens of thousands of models.
 const MAX_BYTES: u64 = 4 << 20;
@@ -37,13 +37,15 @@ impl Config {
     }
 
     fn parse(name: &str, text: &str, folder: &Path) -> Result<Self, ConfigError> {
+        let text = text.trim_start_matches('\u{feff}');
         let source = Source {
             name: name.to_owned(),
-            text: text.trim_start_matches('\u{feff}').into(),
+            text: text.into(),
+            plain: plain::blanked(text).into(),
             folder: folder.to_owned(),
         };
         let mut config: Self =
-            options::parse(&source.text).map_err(|error| explain(&source, error))?;
+            options::parse(&source.plain).map_err(|error| explain(&source, error))?;
         for model in config.models.values_mut() {
             if model.hub_name().is_none() {
                 model.path = folder.join(&model.path);
@@ -82,17 +84,23 @@ fn read_text(path: &Path) -> Result<String, String> {
     })
 }
 
-/// Where the parser stumbles on the very first word, the file is most likely not RON at all.
 fn explain(source: &Source, error: Error) -> ConfigError {
-    let is_slip = error.message.contains("did you mean");
-    let lines = source.text.lines().map(str::trim_start);
-    let mut code = lines.filter(|line| !line.is_empty() && !line.starts_with("//"));
-    let first = code.next().unwrap_or_default();
-    let is_ron = ["Host", "(", "/*", "#!["].map(|start| first.starts_with(start));
-    let message = match is_ron.contains(&true) || is_slip {
-        true => error.message,
-        false if first.is_empty() => format!("the config is empty; {EXAMPLE}"),
-        false => format!("the config must be RON, not YAML, JSON or TOML; {EXAMPLE}"),
+    let text = &source.plain;
+    // The parser learns that a whole value is wrong only at its end.
+    let found = error.message.split_once(", but found ");
+    let value = found.zip(error.span.clone()).and_then(|((_, value), at)| {
+        let start = text[..at.end].rfind(value)?;
+        Some(start..start + value.len())
+    });
+    // RON starts with a bracket, which may have a name before it.
+    let is_comment = |line: &&str| line.trim().is_empty() || line.trim_start().starts_with('#');
+    let first = text.lines().find(|line| !is_comment(line));
+    let after_name = first.map(|line| line.trim().trim_start_matches(char::is_alphabetic));
+    let message = match after_name.map(str::trim_start) {
+        None => format!("the config is empty; {EXAMPLE}"),
+        Some(rest) if rest.is_empty() || rest.starts_with('(') => error.message,
+        Some(_) if text.trim_start().starts_with("Host") => error.message,
+        Some(_) => format!("the config must be RON, not YAML, JSON or TOML; {EXAMPLE}"),
     };
-    source.error(error.span, message)
+    source.error(value.or(error.span), message)
 }

@@ -8,13 +8,15 @@ use std::sync::Arc;
 use ron::value::RawValue;
 use serde::de::{self, Deserializer as _};
 
-use super::{Config, ConfigError, Location, PluginChoice};
+use super::{Config, ConfigError, Location, PluginChoice, plain};
 
 /// Empty for a config built in code.
 #[derive(Clone, Default)]
 pub struct Source {
     pub name: String,
     pub text: Arc<str>,
+    /// What is parsed: `text`, with blanks for what has no meaning.
+    pub plain: Arc<str>,
     /// What the config's relative paths start from.
     pub folder: PathBuf,
 }
@@ -27,6 +29,7 @@ impl fmt::Debug for Source {
 
 impl Source {
     pub fn error(&self, span: Option<Range<usize>>, message: impl fmt::Display) -> ConfigError {
+        let span = span.map(|span| plain::with_quotes(&self.plain, span));
         let location = span.map(|span| Location::new(&self.name, &self.text, span));
         ConfigError::new(message).at(location)
     }
@@ -34,19 +37,23 @@ impl Source {
     /// The text of the value that `keys` lead to.
     fn find(&self, keys: &[&str]) -> Option<&str> {
         keys.iter()
-            .try_fold(&*self.text, |text, key| field(text, key))
+            .try_fold(&*self.plain, |text, key| field(text, key))
     }
 
     /// Where `part`, a slice of the text, lies in it.
     fn span_of(&self, part: &str) -> Range<usize> {
-        let start = part.as_ptr().addr() - self.text.as_ptr().addr();
+        let start = part.as_ptr().addr() - self.plain.as_ptr().addr();
         start..start + part.len()
     }
 
     /// Where `needle` is written in the value at `keys`, or else where that value is.
     fn locate(&self, keys: &[&str], needle: &str) -> Option<Range<usize>> {
         let value = self.find(keys)?;
-        let found = value.matches(needle).next().filter(|_| !needle.is_empty());
+        // In a list, one item may begin with the whole of another.
+        let items = ron::from_str::<Vec<&RawValue>>(value).unwrap_or_default();
+        let mut items = items.iter().map(|item| item.trim().get_ron());
+        let within = value.matches(needle).next().filter(|_| !needle.is_empty());
+        let found = items.find(|item| *item == needle).or(within);
         Some(self.span_of(found.unwrap_or(value)))
     }
 }
@@ -83,11 +90,12 @@ impl Config {
         message: impl fmt::Display,
     ) -> ConfigError {
         let span = self.source.locate(keys, choice.text()).map(|whole| {
-            let options = whole.start + choice.name().len();
+            let name = whole.start..whole.start + choice.name().len();
+            let options = whole.end.saturating_sub(choice.options().len());
             let shift = |at: usize| options.saturating_add(at).min(whole.end);
-            match within.filter(|_| options < whole.end) {
+            match within.filter(|_| name.end < whole.end) {
                 Some(span) => shift(span.start)..shift(span.end),
-                None => whole.start..options,
+                None => name,
             }
         });
         self.source.error(span, message)
