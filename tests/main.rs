@@ -6,3 +6,5 @@ pub mod models;
 pub mod support;
 
 mod command;
+mod config;
+mod placement;

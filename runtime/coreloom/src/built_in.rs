@@ -12,6 +12,7 @@ const LINKED: &[Entry] = &[
     coreloom_explicit_mask::entry,
     coreloom_adaptive::entry,
     coreloom_fixed_block::entry,
+    coreloom_cpu::entry,
 ];
 #[cfg(not(feature = "built-in"))]
 const LINKED: &[Entry] = &[];

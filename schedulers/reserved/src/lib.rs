@@ -2,6 +2,7 @@
 
 mod pick;
 
+use std::cmp::Reverse;
 use std::num::NonZeroUsize;
 
 use coreloom_abi::{
@@ -36,20 +37,43 @@ impl Placer for Reserved {
     const PRECEDENCE: i32 = 200;
 
     fn place(request: &PlaceRequest<'_, Self>) -> Result<PlaceAnswer> {
-        let mut order: Vec<usize> = (0..request.demands.len()).collect();
+        let (machine, demands) = (&request.machine, &request.demands);
+        let mut order: Vec<usize> = (0..demands.len()).collect();
         let by_priority = serve(request, &order);
-        if by_priority.iter().all(Result::is_ok) {
+        let is_compact = |grant: &Result<Grant, String>| {
+            (grant.as_ref()).is_ok_and(|grant| pick::spread(machine, &grant.cpus) == [1, 1])
+        };
+        if by_priority.iter().all(is_compact) {
             return Ok(PlaceAnswer::new(by_priority));
         }
+        // Small reservations may have broken up every cache that a large one fits in.
+        order.sort_by_key(|&index| Reverse(demands[index].options.cores));
+        let largest_first = serve(request, &order);
         // A model that could live anywhere may have taken the only cores that suit another.
-        let choices = |demand| candidates(&request.machine, &request.free, demand).len();
-        order.sort_by_cached_key(|&index| choices(&request.demands[index]));
-        let choosiest_first = serve(request, &order);
-        Ok(match choosiest_first.iter().all(Result::is_ok) {
-            true => PlaceAnswer::new(choosiest_first),
-            false => PlaceAnswer::new(by_priority),
-        })
+        order.sort_by_cached_key(|&i| candidates(machine, &request.free, &demands[i]).len());
+        let others = [largest_first, serve(request, &order)].into_iter();
+        let complete = others.filter(|grants| grants.iter().all(Result::is_ok));
+        let answers = std::iter::once(by_priority).chain(complete);
+        let best = answers.min_by_key(|grants| shortfall(machine, grants));
+        Ok(PlaceAnswer::new(best.unwrap_or_default()))
     }
+}
+
+/// The least is best: no refusal, then the fastest cores for the highest priorities, and then the
+/// fewest nodes and caches.
+fn shortfall(machine: &Machine, grants: &[Result<Grant, String>]) -> impl Ord + use<> {
+    let sets = || grants.iter().flatten().map(|grant| &grant.cpus);
+    let tiers = |cpus: &CpuSet| {
+        let cores = machine.one_per_core(cpus);
+        let cores = cores.iter().filter_map(|id| machine.cpu(id));
+        cores.map(|cpu| cpu.tier).sum::<u32>()
+    };
+    let spread = |level: usize| sets().map(move |cpus| pick::spread(machine, cpus)[level]);
+    (
+        grants.iter().any(Result::is_err),
+        sets().map(tiers).collect::<Vec<_>>(),
+        [0, 1].map(|level| spread(level).sum::<usize>()),
+    )
 }
 
 /// Lets the demands choose in `order`, and answers in theirs.
@@ -105,7 +129,7 @@ fn grant(machine: &Machine, free: &CpuSet, demand: &Demand<'_, Reserved>) -> Res
         }
         return Err(refusal);
     }
-    let (cpus, closeness) = pick::closest(found, cores.get());
+    let (cpus, closeness) = pick::closest(machine, found, cores.get());
     let (hold, terms) = match lend {
         true => (Hold::Lent, "lent to others while it is idle"),
         false => (Hold::Exclusive, "kept from everybody else"),

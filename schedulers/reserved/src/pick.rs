@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use coreloom_abi::{CacheId, Cpu, CpuSet, NodeId, PackageId};
+use coreloom_abi::{CacheId, Cpu, CpuSet, Machine, NodeId, PackageId};
 
 /// A free core.
 pub struct Core<'m> {
@@ -43,19 +43,23 @@ impl Level {
         domains
     }
 
-    fn describe(self, cpu: &Cpu) -> String {
+    /// Says only what tells `cpu`'s place from others on this machine.
+    fn describe(self, machine: &Machine, cpu: &Cpu) -> String {
+        let has_nodes = machine.cpus.iter().any(|other| other.node != cpu.node);
+        let node = has_nodes.then(|| format!(" on node {}", cpu.node));
+        let node = node.unwrap_or_default();
         match (self, cpu.l3) {
-            (Self::Cache, Some(l3)) => format!(" under one L3 cache ({l3}) on node {}", cpu.node),
-            (Self::Cache, None) => format!(" on node {}", cpu.node),
-            (Self::Node, _) => format!(" on node {} (no one cache has as many free)", cpu.node),
-            (Self::Package, _) => " in one package (no one node has as many free)".to_owned(),
-            (Self::Machine, _) => " across packages (no one has as many free)".to_owned(),
+            (Self::Cache, Some(_)) => format!(" under one L3 cache{node}"),
+            (Self::Cache, None) => node,
+            (Self::Node, _) => format!("{node} across caches (none has as many free)"),
+            (Self::Package, _) => " across nodes (none has as many free)".to_owned(),
+            (Self::Machine, _) => " across packages (none has as many free)".to_owned(),
         }
     }
 }
 
 /// The CPUs of the best `count` of `cores`, which has as many, and a phrase for where they lie.
-pub fn closest(mut cores: Vec<Core<'_>>, count: usize) -> (CpuSet, String) {
+pub fn closest(machine: &Machine, mut cores: Vec<Core<'_>>, count: usize) -> (CpuSet, String) {
     sort_best_first(&mut cores);
     let speed = |domain: &[&Core]| domain[..count].iter().map(|c| c.first.speed).sum::<f64>();
     let best_at = |level: Level| {
@@ -67,10 +71,15 @@ pub fn closest(mut cores: Vec<Core<'_>>, count: usize) -> (CpuSet, String) {
         let best =
             fitting.min_by(|a, b| speed(b).total_cmp(&speed(a)).then(a.len().cmp(&b.len())))?;
         let cpus = best[..count].iter().flat_map(|core| core.cpus.iter());
-        Some((cpus.collect(), level.describe(best[0].first)))
+        Some((cpus.collect(), level.describe(machine, best[0].first)))
     };
     let levels = [Level::Cache, Level::Node, Level::Package, Level::Machine];
     levels.into_iter().find_map(best_at).unwrap_or_default()
+}
+
+/// How many nodes `cpus` lie in, and how many caches.
+pub fn spread(machine: &Machine, cpus: &CpuSet) -> [usize; 2] {
+    [Level::Node, Level::Cache].map(|level| machine.group_by(cpus, |cpu| level.domain(cpu)).len())
 }
 
 /// Fast cores first, and then the fullest domains, so that a set which must span some spans few.

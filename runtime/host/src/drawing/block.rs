@@ -1,6 +1,6 @@
 //! Rectangles of SVG that know their size, and the few ways to put them together.
 
-use crate::report::visible;
+use crate::report::{visible, wrap};
 
 /// Between cores, and between frames.
 pub const GAP: u32 = 6;
@@ -82,13 +82,19 @@ impl Block {
     /// `text`, on as many lines as it needs to stay within `width`.
     pub fn text(text: &str, style: Style, width: u32) -> Self {
         let (size, advance) = (style.font_size(), style.advance());
-        let line = |line: &String| Self {
+        let line = |line: String| Self {
             width: width.min(line.chars().count() as u32 * advance),
             height: size + 4,
-            svg: text_element(0, size, line, style),
+            svg: text_element(0, size, &line, style),
         };
-        let lines = crate::report::wrap(&visible(text), (width / advance) as usize);
-        Self::column(lines.iter().map(line), 0)
+        let room = (width / advance) as usize;
+        // A list of CPUs can be one word that is wider than the page.
+        let cut = |line: &String| -> Vec<String> {
+            let characters: Vec<char> = line.chars().collect();
+            characters.chunks(room).map(String::from_iter).collect()
+        };
+        let lines = wrap(&visible(text), room);
+        Self::column(lines.iter().flat_map(cut).map(line), 0)
     }
 
     /// A rectangle in upright stripes, each with the given attributes, and a label on them.

@@ -41,17 +41,19 @@ pub fn topology_svg(topology: &Topology) -> String {
 }
 
 pub(crate) fn svg(name: &str, machine: &Machine, owners: &[Owner]) -> String {
-    let mut colours = COLOURS.into_iter().cycle();
-    let mut colour = |owner: &Owner| match owner.is_host {
-        true => HOST_COLOUR,
-        false => colours.next().unwrap_or_default(),
+    let colour = |(number, owner): (usize, &Owner)| match COLOURS.get(number) {
+        _ if owner.is_host => HOST_COLOUR.to_owned(),
+        Some(&colour) => colour.to_owned(),
+        // Steps of the golden angle keep neighbours far apart in hue.
+        None => format!("hsl({},70%,{}%)", number * 137 % 360, 62 + number % 2 * 14),
     };
-    let owners = owners.iter().map(|owner| (owner, colour(owner))).collect();
+    let colours = owners.iter().enumerate().map(colour);
+    let owners = owners.iter().zip(colours).collect();
     let picture = Picture { machine, owners };
 
     let width = WIDTH - 2 * MARGIN;
     let title = Block::text(&describe(name, machine), Style::Title, width);
-    let packages = picture.draw(&machine.select(|_| true), &Level::ALL, width);
+    let packages = picture.draw(&machine.select(|_| true), &Level::nested(machine), width);
     let parts = [title, packages, Block::column(picture.legend(width), 4)];
     Block::column(parts, 12).into_document(MARGIN)
 }
@@ -63,13 +65,17 @@ pub(crate) fn describe(name: &str, machine: &Machine) -> String {
         counted(machine.cpus.len(), "CPU"),
         counted(cores.len(), "core"),
     );
+    let quota = machine
+        .quota_cpus
+        .map(|cpus| format!(", a quota of {cpus}"));
+    let size = format!("{cpus}, {cores}{}", quota.unwrap_or_default());
     match name {
-        "" => format!("{cpus}, {cores}"),
-        name => format!("{name}: {cpus}, {cores}"),
+        "" => size,
+        name => format!("{name}: {size}"),
     }
 }
 
-/// The frames around a core, outermost first.
+/// The frames around a core.
 #[derive(Clone, Copy)]
 enum Level {
     Package,
@@ -80,7 +86,15 @@ enum Level {
 }
 
 impl Level {
-    const ALL: [Self; 5] = [Self::Package, Self::Node, Self::L3, Self::Tier, Self::L2];
+    /// Mostly a node holds caches, but sub-NUMA clustering cuts one cache into nodes.
+    fn nested(machine: &Machine) -> [Self; 5] {
+        let cached = machine.select(|cpu| cpu.l3.is_some());
+        let pieces = machine.group_by(&cached, |cpu| (cpu.l3, cpu.node));
+        match pieces.len() > machine.group_by(&cached, |cpu| cpu.l3).len() {
+            true => [Self::Package, Self::L3, Self::Node, Self::Tier, Self::L2],
+            false => [Self::Package, Self::Node, Self::L3, Self::Tier, Self::L2],
+        }
+    }
 
     fn id(self, cpu: &Cpu) -> Option<u32> {
         match self {
@@ -124,7 +138,7 @@ impl Level {
 
 struct Picture<'a> {
     machine: &'a Machine,
-    owners: Vec<(&'a Owner, &'static str)>,
+    owners: Vec<(&'a Owner, String)>,
 }
 
 impl Picture<'_> {
@@ -165,7 +179,7 @@ impl Picture<'_> {
             .owners
             .iter()
             .filter(|(owner, _)| owner.cpus.contains(id));
-        let paint = |(owner, colour): &(&Owner, &str)| fill(colour, owner.working.contains(id));
+        let paint = |(owner, colour): &(&Owner, String)| fill(colour, owner.working.contains(id));
         let mut stripes: Vec<String> = owners.take(MAX_STRIPES).map(paint).collect();
         if stripes.is_empty() {
             stripes.push(fill(if is_allowed { UNOWNED_COLOUR } else { "#fff" }, true));

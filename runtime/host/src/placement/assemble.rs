@@ -111,6 +111,7 @@ impl<'a> Seat<'a> {
             pool,
             reasons,
             granted: grant.cpus.clone(),
+            beyond_devices: &grant.cpus - &cpus,
             exact: grant.exact,
             ..Allotment::default()
         };
@@ -193,7 +194,7 @@ fn arrange_all(question: &Question, seats: &mut [Seat], slots: Option<usize>) {
             quota::workers(machine, slots, reserved, &wants)
         }
     };
-    let mut streamer = Streamer::new(machine);
+    let mut streamer = Streamer::new(machine, slots);
     let (mut lent, mut lent_cores) = (CpuSet::new(), CpuSet::new());
     for owner in seats
         .iter_mut()
@@ -244,12 +245,10 @@ fn settle_workers(
     } in seats
     {
         let slots = counted(allotment.team.workers().len(), "slot");
-        let verb = if quota::reserves_slots(grant) {
-            "holds"
-        } else {
-            "shares"
+        let mut reason = match quota::reserves_slots(grant) {
+            true => format!("under the quota it holds {slots} in place of cores"),
+            false => format!("under the quota it shares {slots}"),
         };
-        let mut reason = format!("under the quota it {verb} {slots}");
         if !allotment.pinned {
             allotment.team.cpus = quota::reach(&affinities, &allotment.team.workers());
             reason += ", not pinned, since every container would pick the same CPUs";

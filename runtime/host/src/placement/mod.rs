@@ -70,7 +70,9 @@ pub struct Allotment {
     pub reasons: Vec<String>,
     /// What its placer answered, which that placer is shown next time.
     granted: CpuSet,
-    /// Whether those very CPUs were asked for.
+    /// The part of that which the `cpus` of its devices leave out.
+    beyond_devices: CpuSet,
+    /// Whether the very CPUs granted were asked for.
     exact: bool,
 }
 

@@ -6,8 +6,8 @@
 use super::round::{Question, Refusal, Round};
 use crate::config::ConfigError;
 
-/// The rounds that may be spent on going back. Configs that people write need a handful.
-const SPARE_ROUNDS: usize = 2000;
+/// The rounds that may be spent on going back. Most configs need a handful.
+const SPARE_ROUNDS: usize = 300;
 
 /// A round without refusals, and for each tenant what ruled out its earlier alternatives.
 pub struct Solution<'a> {
@@ -15,56 +15,116 @@ pub struct Solution<'a> {
     pub passed_over: Vec<Vec<Refusal>>,
 }
 
+/// The state of a search.
+struct Search<'a> {
+    question: &'a Question<'a>,
+    /// The tenants that have several alternatives, in the order of choosing.
+    choosers: Vec<usize>,
+    choices: Vec<Option<usize>>,
+    passed_over: Vec<Vec<Refusal>>,
+}
+
+enum Outcome {
+    Found,
+    /// With the refusals of the tenant that no combination reached past.
+    Impossible(Vec<Refusal>),
+    OutOfRounds(Vec<Refusal>),
+}
+
 pub fn best<'a>(question: &'a Question<'a>) -> Result<Solution<'a>, ConfigError> {
     let tenants = question.tenants;
-    let mut passed_over = vec![Vec::new(); tenants.len()];
+    let passed_over = vec![Vec::new(); tenants.len()];
     let round = Round::run(question, &vec![Some(0); tenants.len()])?;
     if round.refusals.is_empty() {
         return Ok(Solution { round, passed_over });
     }
 
-    // Those without a choice are in every round. The others join one at a time.
     let has_choice = |tenant: &usize| tenants[*tenant].alternatives.len() > 1;
-    let choosers: Vec<usize> = (0..tenants.len()).filter(has_choice).collect();
     let fixed = (0..tenants.len()).map(|tenant| (!has_choice(&tenant)).then_some(0));
-    let mut choices: Vec<Option<usize>> = fixed.collect();
-    let mut round = Round::run(question, &choices)?;
-    if !round.refusals.is_empty() {
-        return Err(failure(question, &round.refusals));
+    let mut search = Search {
+        question,
+        choosers: (0..tenants.len()).filter(has_choice).collect(),
+        choices: fixed.collect(),
+        passed_over,
+    };
+    match search.go_back_and_forth()? {
+        Outcome::Found => {}
+        Outcome::OutOfRounds(_) if search.climb_from_last_resorts()? => {}
+        Outcome::Impossible(refusals) | Outcome::OutOfRounds(refusals) => {
+            return Err(failure(question, &refusals));
+        }
     }
+    Ok(Solution {
+        round: Round::run(question, &search.choices)?,
+        passed_over: search.passed_over,
+    })
+}
 
-    let alternatives = choosers.iter().map(|&t| tenants[t].alternatives.len());
-    let mut rounds_left = SPARE_ROUNDS + alternatives.sum::<usize>();
-    let (mut depth, mut deepest) = (0, 0);
-    let mut dead_end = Vec::new();
-    while let Some(&tenant) = choosers.get(depth) {
-        let next = passed_over[tenant].len();
-        if next == tenants[tenant].alternatives.len() {
-            let refusals = std::mem::take(&mut passed_over[tenant]);
+impl Search<'_> {
+    /// Tries every combination in order. Those without a choice are in every round, and the others
+    /// join one at a time.
+    fn go_back_and_forth(&mut self) -> Result<Outcome, ConfigError> {
+        let refusals = Round::run(self.question, &self.choices)?.refusals;
+        if !refusals.is_empty() {
+            return Ok(Outcome::Impossible(refusals));
+        }
+        let alternatives = self.choosers.iter().map(|&t| self.alternatives(t));
+        let mut rounds_left = SPARE_ROUNDS + alternatives.sum::<usize>();
+        let (mut depth, mut deepest, mut dead_end) = (0, 0, Vec::new());
+        while let Some(&tenant) = self.choosers.get(depth) {
+            if self.passed_over[tenant].len() < self.alternatives(tenant) {
+                rounds_left = rounds_left.saturating_sub(1);
+                depth += usize::from(self.try_next(tenant)?);
+                continue;
+            }
+            let refusals = std::mem::take(&mut self.passed_over[tenant]);
             if depth >= deepest {
                 (deepest, dead_end) = (depth, refusals.clone());
             }
-            if depth == 0 || rounds_left == 0 {
-                return Err(failure(question, &dead_end));
+            match (depth, rounds_left) {
+                (0, _) => return Ok(Outcome::Impossible(dead_end)),
+                (_, 0) => return Ok(Outcome::OutOfRounds(dead_end)),
+                _ => depth -= 1,
             }
-            choices[tenant] = None;
-            depth -= 1;
-            passed_over[choosers[depth]].extend(refusals.last().cloned());
-            continue;
+            self.choices[tenant] = None;
+            self.passed_over[self.choosers[depth]].extend(refusals.last().cloned());
         }
-        choices[tenant] = Some(next);
-        rounds_left = rounds_left.saturating_sub(1);
-        round = Round::run(question, &choices)?;
-        let own = round
-            .refusals
-            .iter()
-            .find(|refusal| refusal.tenant == tenant);
-        match own.or(round.refusals.first()) {
-            Some(refusal) => passed_over[tenant].push(refusal.clone()),
-            None => depth += 1,
-        }
+        Ok(Outcome::Found)
     }
-    Ok(Solution { round, passed_over })
+
+    /// For when the combinations are too many. Everyone starts at their last alternative, and each
+    /// in turn moves up as far as the others let it. That is the same answer where each list goes
+    /// from the most demanding to the least.
+    fn climb_from_last_resorts(&mut self) -> Result<bool, ConfigError> {
+        for &tenant in &self.choosers {
+            self.choices[tenant] = Some(self.alternatives(tenant) - 1);
+            self.passed_over[tenant].clear();
+        }
+        let round = Round::run(self.question, &self.choices)?;
+        if !round.refusals.is_empty() {
+            return Ok(false);
+        }
+        for tenant in self.choosers.clone() {
+            while self.passed_over[tenant].len() < self.alternatives(tenant)
+                && !self.try_next(tenant)?
+            {}
+        }
+        let has_a_place = |&t: &usize| self.passed_over[t].len() < self.alternatives(t);
+        Ok(self.choosers.iter().all(has_a_place))
+    }
+
+    /// Whether the first alternative that `tenant` has not passed over works. If not, it now has.
+    fn try_next(&mut self, tenant: usize) -> Result<bool, ConfigError> {
+        self.choices[tenant] = Some(self.passed_over[tenant].len());
+        let refusals = Round::run(self.question, &self.choices)?.refusals;
+        let own = refusals.iter().find(|refusal| refusal.tenant == tenant);
+        self.passed_over[tenant].extend(own.or(refusals.first()).cloned());
+        Ok(refusals.is_empty())
+    }
+
+    fn alternatives(&self, tenant: usize) -> usize {
+        self.question.tenants[tenant].alternatives.len()
+    }
 }
 
 /// An error at the `place` of the first tenant refused, with a line for each refusal.

@@ -13,6 +13,8 @@ pub struct Streamer<'a> {
     machine: &'a Machine,
     /// How many tenants have been narrowed to each node.
     lodgers: BTreeMap<NodeId, usize>,
+    /// The most threads that a quota lets run at once.
+    slots: usize,
 }
 
 /// The streams of one team.
@@ -24,14 +26,18 @@ pub struct Arrangement {
 }
 
 impl<'a> Streamer<'a> {
-    pub fn new(machine: &'a Machine) -> Self {
-        let lodgers = BTreeMap::new();
-        Self { machine, lodgers }
+    pub fn new(machine: &'a Machine, slots: Option<usize>) -> Self {
+        Self {
+            machine,
+            lodgers: BTreeMap::new(),
+            slots: slots.unwrap_or(usize::MAX),
+        }
     }
 
     /// Arranges `cpus`, which are those of `grant` that may have a worker, and are not empty.
     pub fn arrange(&mut self, tenant: &Tenant, grant: &Grant, cpus: &CpuSet) -> Arrangement {
         let width = grant.width.map_or(usize::MAX, |width| width as usize);
+        let width = width.min(self.slots);
         let cap = tenant.requests.unwrap_or(usize::MAX);
         let mut node = None;
         let given = grant.streams.iter().map(|stream| stream & cpus);
@@ -57,11 +63,13 @@ impl<'a> Streamer<'a> {
                     Some(_) => "as `streams` asks",
                     None => "for Throughput",
                 };
-                let sets = self.divide(&cpus, count.unwrap_or(natural.min(cap)));
-                (
-                    sets,
-                    format!("{cause}, each within one node and one kind of core"),
-                )
+                let count = count.unwrap_or(natural.min(cap));
+                // With more streams than may run at once, they take turns on that many workers.
+                let best = self.stream(&cpus).cpus.into_iter().take(width).collect();
+                let sets = self.divide(if count > width { &best } else { &cpus }, count);
+                let each = if count > 1 { "each " } else { "" };
+                let reason = format!("{cause}, {each}within one node and one kind of core");
+                (sets, reason)
             }
         };
         if node.is_some() {

@@ -31,6 +31,10 @@ pub fn explain(ceiling: &Ceiling, placement: &Placement) -> Vec<Unused> {
             "kept for the host by `host_cpus`".to_owned(),
         ),
     ];
+    for (name, got) in &tenants {
+        let reason = format!("given to {name}, but outside the `cpus` of its devices");
+        causes.push((got.beyond_devices.clone(), reason));
+    }
     let siblings = machine.with_siblings(&busy);
     for (name, got) in tenants.iter().filter(|(_, got)| !got.held.is_empty()) {
         causes.push((
@@ -48,7 +52,7 @@ pub fn explain(ceiling: &Ceiling, placement: &Placement) -> Vec<Unused> {
             &siblings & &granted,
             "SMT siblings of cores that run one thread each",
         ),
-        (granted, "on a node or a kind of core that no stream needs"),
+        (granted, "given out, but the streams keep to other cores"),
         (
             machine.select(|cpu| cpu.straggler),
             "so slow that they are used only when asked for",

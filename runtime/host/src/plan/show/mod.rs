@@ -10,7 +10,7 @@ use coreloom_abi::Hold;
 use super::{ModelPlan, PartitionPlan};
 use crate::placement::{Allotment, counted};
 
-/// "CPUs 0-3, exclusive, 2 threads".
+/// "2 threads on CPUs 0-3, exclusive".
 fn summary(got: &Allotment) -> String {
     let cpus = if got.team.cpus.len() == 1 {
         "CPU"
@@ -20,6 +20,7 @@ fn summary(got: &Allotment) -> String {
     let hold = match (&got.pool, got.hold) {
         (Some(pool), _) => format!("in pool {pool:?}"),
         (None, Hold::Shared) => "shared".to_owned(),
+        (None, Hold::Exclusive) if got.held.is_empty() => "in slots of its own".to_owned(),
         (None, Hold::Exclusive) => "exclusive".to_owned(),
         (None, Hold::Lent) => "lent while idle".to_owned(),
     };

@@ -1,6 +1,6 @@
 //! The plan as a picture of the machine, coloured by owner.
 
-use coreloom_abi::CpuSet;
+use coreloom_abi::{CpuSet, Hold};
 
 use super::summary;
 use crate::drawing::{self, Owner};
@@ -31,6 +31,8 @@ impl Plan {
                 None => groups.push((vec![name], got)),
             }
         }
+        // Holders first, so that on a lent core the owner's stripe comes before the borrowers'.
+        groups.sort_by_key(|(_, got)| got.hold == Hold::Shared);
         let mut owners: Vec<Owner> = groups
             .iter()
             .map(|(names, got)| owner(names, got))
