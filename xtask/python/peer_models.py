@@ -21,6 +21,7 @@ class Settings:
     cpus: list[int]
     pinned: bool
     spin: bool
+    dynamic_blocks: bool
     shapes_of: str | None
     streams: bool
     idle: bool
@@ -47,6 +48,8 @@ def onnxruntime(ort: Any, settings: Settings) -> list[Lane]:
     options.log_severity_level = 3
     options.intra_op_num_threads = 1 if settings.streams else len(cpus)
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(settings.spin)))
+    if settings.dynamic_blocks:
+        options.add_session_config_entry("session.dynamic_block_base", "4")
     if settings.pinned and options.intra_op_num_threads > 1:
         # The caller computes on the first CPU, and ONNX Runtime numbers CPUs from 1.
         others = ";".join(str(cpu + 1) for cpu in cpus[1:])

@@ -29,7 +29,7 @@ pub struct Args {
     /// How many turns each engine gets, except in the contest
     #[arg(long, short, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
-    /// Try each peer with pinned threads and fixed shapes only, which is usually its best
+    /// Try only the settings that are usually a peer's best
     #[arg(long, short)]
     quick: bool,
     /// How many requests each set-up of the contest gets

@@ -120,29 +120,31 @@ fn setups(args: &Args, row: &Row, inputs: &Inputs, cpus: &[usize], mode: Mode) -
     let streams = matches!(mode, Mode::Throughput { .. });
     let any_shape = Peer::new(&row.path, cpus).with(|peer| peer.streams = streams);
     let fixed = any_shape.clone().fixed(inputs);
-    let mut variants = vec![("pinned, fixed shape", fixed.clone())];
-    if !args.quick && cpus.len() > 1 {
-        variants.push((
-            "unpinned, fixed shape",
-            fixed.with(|peer| peer.pinned = false),
-        ));
-    }
-    if !args.quick && row.tokens.is_some() {
-        variants.push(("pinned, any shape", any_shape));
-    }
-    if !args.quick && streams && cpus.len() > 1 {
-        variants.push((
-            "pinned, one stream",
-            fixed.with(|peer| peer.streams = false),
-        ));
-    }
-
+    let is_wide = !args.quick && cpus.len() > 1;
     let hint = if streams { "hint: Throughput" } else { "" };
     let mut setups = vec![Setup::ours("coreloom", &[(MODEL, &row.path, hint)])];
     for library in Library::ALL {
-        for (variant, peer) in &variants {
-            let name = format!("{}, {variant}", library.module());
-            setups.push(Setup::peer(&name, library, &[(MODEL, peer.clone())]));
+        let is_ort = library == Library::OnnxRuntime;
+        let mut shapes = vec![("fixed shape", &fixed)];
+        // Which of the two suits a text model in ONNX Runtime varies, so even `--quick` tries both.
+        if inputs.dimensions.len() > 1 && (is_ort || !args.quick) {
+            shapes.push(("any shape", &any_shape));
+        }
+        let mut threads: Vec<(_, fn(&mut Peer))> = vec![("pinned", |_| {})];
+        if is_wide {
+            threads.push(("unpinned", |peer| peer.pinned = false));
+        }
+        if is_wide && streams {
+            threads.push(("one stream", |peer| peer.streams = false));
+        }
+        if is_wide && is_ort && !streams {
+            threads.push(("dynamic blocks", |peer| peer.dynamic_blocks = true));
+        }
+        for (shape, peer) in shapes {
+            for (manner, change) in &threads {
+                let name = format!("{}, {manner}, {shape}", library.module());
+                setups.push(Setup::peer(&name, library, &[(MODEL, peer.with(change))]));
+            }
         }
     }
     if mode == Mode::Avx2 {

@@ -33,6 +33,8 @@ pub struct Peer {
     pub pinned: bool,
     /// ONNX Runtime's threads spin between steps, as they do by default.
     pub spin: bool,
+    /// ONNX Runtime's threads claim shrinking blocks of a loop, and not equal ones.
+    pub dynamic_blocks: bool,
     /// The peer's throughput mode, with several requests at once.
     pub streams: bool,
     /// ONNX Runtime's threads run under `SCHED_IDLE`.
@@ -53,6 +55,7 @@ impl Peer {
             cpus: cpus.into(),
             pinned: true,
             spin: true,
+            dynamic_blocks: false,
             streams: false,
             idle: false,
             reserve: false,
