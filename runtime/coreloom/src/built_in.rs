@@ -13,6 +13,7 @@ const LINKED: &[Entry] = &[
     coreloom_adaptive::entry,
     coreloom_fixed_block::entry,
     coreloom_cpu::entry,
+    coreloom_interpreter::entry,
 ];
 #[cfg(not(feature = "built-in"))]
 const LINKED: &[Entry] = &[];

@@ -1,6 +1,6 @@
 //! Turns a graph back into ONNX.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::Path;
 
@@ -29,6 +29,7 @@ impl Graph {
     pub fn to_model(&self) -> OnnxModel {
         let mut writer = Writer {
             weights: Some(Vec::new()),
+            ..Writer::default()
         };
         OnnxModel {
             proto: writer.model(self).encode_to_vec().into(),
@@ -38,7 +39,7 @@ impl Graph {
 
     /// The contents of an `.onnx` file with every weight inside it.
     pub fn to_bytes(&self) -> Vec<u8> {
-        Writer { weights: None }.model(self).encode_to_vec()
+        Writer::default().model(self).encode_to_vec()
     }
 
     /// Writes [`to_bytes`](Self::to_bytes) to a file.
@@ -48,9 +49,12 @@ impl Graph {
     }
 }
 
+#[derive(Default)]
 struct Writer {
     /// Where large constants go, if not into the proto.
     weights: Option<Vec<(String, Bytes)>>,
+    /// Their keys by address and length, so that bytes which several bodies use go there once.
+    keys: HashMap<(*const u8, usize), String>,
 }
 
 impl Writer {
@@ -148,7 +152,13 @@ impl Writer {
                 .take_if(|raw| raw.len() >= LARGE_BYTES)
                 .is_some()
         {
-            let key = format!("weight-{}", weights.len());
+            let place = (constant.bytes.as_ptr(), constant.bytes.len());
+            let key = self.keys.entry(place).or_insert_with(|| {
+                // Some engines accept only the usual extensions.
+                let key = format!("weight-{}.data", weights.len());
+                weights.push((key.clone(), constant.lend()));
+                key
+            });
             let entry = |key: &str, value: String| proto::StringStringEntryProto {
                 key: Some(key.into()),
                 value: Some(value),
@@ -159,7 +169,6 @@ impl Writer {
                 entry("offset", "0".into()),
                 entry("length", constant.bytes.len().to_string()),
             ];
-            weights.push((key, constant.lend()));
         }
         out
     }
