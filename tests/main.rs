@@ -7,4 +7,8 @@ pub mod support;
 
 mod command;
 mod config;
+#[cfg(target_os = "linux")]
+mod manual;
 mod placement;
+#[cfg(target_os = "linux")]
+mod plugins;

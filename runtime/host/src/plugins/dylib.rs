@@ -8,23 +8,24 @@ use coreloom_abi::raw;
 
 use super::search::library_name;
 
-/// `file` is absolute, so that the system's own search plays no part.
-pub fn load(file: &Path) -> Result<Library, String> {
+/// `file` is absolute, so that the system's own search plays no part. It was reached as `link`,
+/// and either name may be the library's.
+pub fn load(file: &Path, link: &Path) -> Result<Library, String> {
     // The error's own text is only "dlopen failed".
     let cause = |error: libloading::Error| error.source().unwrap_or(&error).to_string();
     let dylib: &'static _ = Box::leak(Box::new(open(file).map_err(cause)?));
 
-    let named = format!("coreloom_plugin_{}", library_name(file).replace('-', "_"));
+    let symbol = |file| format!("coreloom_plugin_{}", library_name(file).replace('-', "_"));
+    let symbols = [&symbol(link), &symbol(file), "coreloom_plugin"];
     // SAFETY: the ABI gives symbols of these names this type.
-    let find = |symbol: &str| unsafe { dylib.get::<raw::Entry>(symbol) };
-    let entry = find(&named)
-        .or_else(|_| find("coreloom_plugin"))
-        .map_err(|_| {
-            format!(
-                "it exports neither `{named}` nor `coreloom_plugin`, \
-             so it is no coreloom plugin, or its file was renamed"
-            )
-        })?;
+    let find = |symbol: &str| unsafe { dylib.get::<raw::Entry>(symbol) }.ok();
+    let entry = symbols.into_iter().find_map(find).ok_or_else(|| {
+        format!(
+            "it exports neither `{}` nor `coreloom_plugin`, \
+             so it is no coreloom plugin, or its file was renamed",
+            symbols[0]
+        )
+    })?;
     // SAFETY: naming a plugin is trusting it to follow the ABI, and the dylib is never unloaded.
     unsafe { Library::new(*entry) }.map_err(|error| error.message)
 }

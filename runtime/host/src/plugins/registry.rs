@@ -164,7 +164,7 @@ impl<'a> Registry<'a> {
         if self.found().any(|found| found.file.as_ref() == Some(&real)) {
             return Ok(());
         }
-        let library = dylib::load(&real).map_err(fail)?;
+        let library = dylib::load(&real, file).map_err(fail)?;
         let file = Some(real);
         self.add(Found { library, file })
     }

@@ -1,0 +1,204 @@
+//! Follows the manual's pages as a reader would, outside the workspace.
+//!
+//! A block whose first line is a comment with a file's name is saved under it. In a `console`
+//! block each `$` line is run, and must print the lines below it, with `...` for any text. A small
+//! model stands in for the one from the hub.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use coreloom::Config;
+
+use crate::placement::stand_in;
+use crate::support::{Finished, Folder, assert_mentions, finish, repository};
+
+/// A folder with the repository within reach and the stand-in in the hub's cache.
+fn desk() -> Folder {
+    let folder = Folder::new();
+    symlink(repository(), folder.path("coreloom")).unwrap();
+    symlink(repository().join("docs"), folder.path("docs")).unwrap();
+    let (cache, commit) = ("hf/hub/models--Xenova--all-MiniLM-L6-v2", "0".repeat(40));
+    folder.write(&format!("{cache}/refs/main"), &commit);
+    folder.write(
+        &format!("{cache}/snapshots/{commit}/onnx/model.onnx"),
+        stand_in(),
+    );
+    folder
+}
+
+/// Kept between runs, since a plugin's dependencies take most of a minute to build.
+fn target_folder() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("manual")
+}
+
+fn shell(folder: &Folder, line: &str) -> Finished {
+    let coreloom = folder.command(&[]);
+    let mut shell = Command::new("sh");
+    for (name, value) in coreloom.get_envs() {
+        match value {
+            Some(value) => shell.env(name, value),
+            None => shell.env_remove(name),
+        };
+    }
+    let binaries = Path::new(coreloom.get_program()).parent().unwrap();
+    let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
+    shell.env("PATH", path).env("CARGO_NET_OFFLINE", "true");
+    shell.env("CARGO_TARGET_DIR", target_folder());
+    shell.env("CARGO_PROFILE_DEV_DEBUG", "false");
+    finish(shell.args(["-c", line]).current_dir(folder.path("")))
+}
+
+fn page(name: &str) -> String {
+    fs::read_to_string(repository().join("docs").join(name)).unwrap()
+}
+
+fn follow(folder: &Folder, name: &str) {
+    let page = page(name);
+    for block in page.split("```").skip(1).step_by(2) {
+        let (language, text) = block.split_once('\n').unwrap();
+        if language == "console" {
+            let text = format!("\n{}", text.trim_end());
+            text.split("\n$ ")
+                .skip(1)
+                .for_each(|step| run(folder, step));
+            continue;
+        }
+        let (_, file) = text.lines().next().unwrap().split_once(' ').unwrap();
+        let is_used = language != "ron" || page.contains(&format!("$ coreloom plan {file}"));
+        assert!(is_used, "{name} never plans {file}");
+        folder.write(file, text);
+    }
+}
+
+/// Runs a command, and compares what it prints with the lines after it.
+fn run(folder: &Folder, step: &str) {
+    let (line, expected) = step.split_once('\n').unwrap_or((step, ""));
+    let finished = shell(folder, line);
+    let printed = format!("{}{}", finished.stdout, finished.stderr);
+    let status = i32::from(expected.starts_with("error:"));
+    assert_eq!(finished.status, Some(status), "{line}\n{printed}");
+    assert!(fits(expected, printed.trim_end()), "{line}\n{printed}");
+}
+
+fn fits(pattern: &str, text: &str) -> bool {
+    match pattern.split_once("...") {
+        None => pattern == text,
+        Some((start, pattern)) => text.strip_prefix(start).is_some_and(|rest| {
+            let mut starts = (0..=rest.len()).filter_map(|at| rest.get(at..));
+            starts.any(|rest| fits(pattern, rest))
+        }),
+    }
+}
+
+#[test]
+fn the_config_page_is_true_and_has_every_field() {
+    follow(&desk(), "config.md");
+    let page = page("config.md");
+    for wrong in [
+        "(zzz: 0)",
+        r#"(models: {"": (zzz: 0)})"#,
+        r#"(devices: {"": (zzz: 0)})"#,
+    ] {
+        let error = wrong.parse::<Config>().unwrap_err();
+        let (_, fields) = error.message().split_once("expected one of ").unwrap();
+        for field in fields.split(", ") {
+            assert!(
+                page.contains(&format!("\n| {field} |")),
+                "no row for {field}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_schedulers_page_is_true() {
+    let folder = desk();
+    follow(&folder, "schedulers.md");
+    assert_eq!(
+        fs::read_to_string(folder.path("plan.svg")).unwrap(),
+        page("plan.svg")
+    );
+}
+
+#[test]
+fn the_examples_that_name_no_cpus_are_planned_on_one_core_and_on_this_machine() {
+    let folder = desk();
+    folder.write("one.ron", r#"(version: 1, tiers: [(cpus: "0")])"#);
+    for example in ["any-machine", "two-minilms"] {
+        for machine in ["--topology one.ron", ""] {
+            let line = format!("coreloom plan docs/examples/{example}.ron {machine}");
+            assert_mentions(&shell(&folder, &line).text(), &["model \"indexer\""]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the simulate and bench commands"]
+fn the_plugins_page_builds_two_schedulers_that_plan_simulate_and_bench() {
+    let folder = desk();
+    // The workspace's versions are the ones that are there without a network.
+    folder.write(
+        "fair/Cargo.lock",
+        fs::read(repository().join("Cargo.lock")).unwrap(),
+    );
+    symlink(target_folder(), folder.path("fair/target")).unwrap();
+    follow(&folder, "plugins.md");
+    let source = fs::read_to_string(folder.path("fair/src/lib.rs")).unwrap();
+    assert!(source.lines().count() < 60);
+
+    for config in ["fair.ron", "last.ron"] {
+        check_runs_where_planned(&folder, "simulate", &format!("{config} --topology rk3588"));
+        check_runs_where_planned(&folder, "bench", config);
+    }
+    check_typos_are_located(&folder);
+
+    let panicking = source.replace(
+        "let machine =",
+        "None::<()>.expect(\"no luck\"); let machine =",
+    );
+    folder.write("fair/src/lib.rs", panicking);
+    shell(&folder, "cargo build --manifest-path fair/Cargo.toml").text();
+    let error = shell(&folder, "coreloom plan fair.ron").failure();
+    assert_mentions(
+        &error,
+        &[
+            "the scheduler Fair failed: panicked: no luck",
+            "fair.ron:5:",
+        ],
+    );
+}
+
+fn check_runs_where_planned(folder: &Folder, command: &str, args: &str) {
+    let json = |command: &str| shell(folder, &format!("coreloom {command} {args} --format json"));
+    let (plan, report) = (
+        json("plan").json(),
+        json(&format!("{command} --seconds 0.1")).json(),
+    );
+    for (name, planned) in plan["models"].as_object().unwrap() {
+        let (model, cpus) = (&report["models"][name], planned["cpus"].as_array().unwrap());
+        assert!(
+            model["requests"].as_u64() > Some(0) && model["failed"] == 0,
+            "{model}"
+        );
+        let seen = model["cpus_seen"].as_array().unwrap();
+        assert!(
+            !seen.is_empty() && seen.iter().all(|cpu| cpus.contains(cpu)),
+            "{model}"
+        );
+    }
+}
+
+fn check_typos_are_located(folder: &Folder) {
+    let plan_with = |config: &str, from: &str, to: &str| {
+        let text = fs::read_to_string(folder.path(config)).unwrap();
+        folder.write("changed.ron", text.replace(from, to));
+        shell(folder, "coreloom plan changed.ron")
+    };
+    let error = plan_with("fair.ron", "weight: 1", "wieght: 1").failure();
+    assert_mentions(&error, &["did you mean `weight`?", "changed.ron:6:86"]);
+    let error = plan_with("last.ron", "cpus: 1", "cores: 1").failure();
+    assert_mentions(&error, &["Last: write Last(cpus: 2)", "changed.ron:5:96"]);
+    plan_with("last.ron", "cpus: 1", "/* few */ cpus: Some(1), // one\n").text();
+}

@@ -1,0 +1,4 @@
+//! Finding and loading plugins, and what the host makes of their answers.
+
+mod answers;
+mod loading;
