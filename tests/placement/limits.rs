@@ -35,6 +35,20 @@ fn nothing_leaves_the_inherited_mask() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_mask_that_the_command_inherits_is_its_ceiling() {
+    let folder = Folder::new();
+    let model = folder.write("m.onnx", stand_in());
+    let last = Topology::live().machine().allowed().iter().last().unwrap();
+    let mut taskset = std::process::Command::new("taskset");
+    taskset.args(["-c", &last.to_string(), env!("CARGO_BIN_EXE_coreloom")]);
+    taskset.args(["plan", "--format", "json"]).arg(model);
+    let plan = finish(taskset.env_remove("CORELOOM_CPUS")).json();
+    assert_eq!(plan["models"]["model"]["cpus"], serde_json::json!([last]));
+    assert_eq!(plan["host_cpus"], serde_json::json!([last]));
+}
+
+#[test]
 fn offline_cpus_are_skipped_and_refused_by_name() {
     check(
         HOLES,

@@ -5,7 +5,9 @@ use coreloom_graph::GraphBuilder;
 use expect_test::expect;
 use serde_json::json;
 
-use crate::support::{Finished, Folder};
+use super::config_text;
+use crate::models::noise;
+use crate::support::{Finished, Folder, assert_mentions};
 
 /// Plans a chain of three nodes, whose middle one is on a device with CPUs of its own.
 fn plan(format: &str) -> Finished {
@@ -96,4 +98,21 @@ fn the_dot_graph_joins_inputs_partitions_and_outputs() {
           }
         }
     "#]].assert_eq(&plan("dot").text());
+}
+
+#[test]
+fn the_plan_weighs_shared_weights_once_against_the_memory_budget() {
+    let mut graph = GraphBuilder::new(17);
+    let input = graph.input("x", DType::F32, vec![1024.into(), 1024.into()]);
+    let weight = graph.tensor(noise(1, &[1024, 1024], 1.0));
+    let sum = graph.op("Add", &[input, weight]);
+    graph.output("y", sum);
+    let folder = Folder::new();
+    folder.write("m.onnx", graph.build().unwrap().to_bytes());
+    for (memory, verdict) in [("3 MiB", "is too small for"), ("7 MiB", "covers")] {
+        let config = config_text(&format!("memory: {memory:?}"), &[("a", ""), ("b", "")]);
+        folder.write("host.ron", config);
+        let expected = format!("budget of {memory}, from `memory`, {verdict} the weights");
+        assert_mentions(&folder.coreloom(&["plan", "host.ron"]).text(), &[&expected]);
+    }
 }

@@ -331,6 +331,10 @@ fn many_models_fall_back_together_without_trying_every_combination() {
     let names: Vec<String> = (10..30).map(|number| format!("m{number}")).collect();
     let place = "place: [Reserved(cores: 2), Reserved(cores: 1)]";
     let models: Vec<_> = names.iter().map(|name| (name.as_str(), place)).collect();
+    let error = plan(r#"tiers: [(cpus: "0-18")]"#, "", &models).unwrap_err();
+    let refusal = r#"model "m29" cannot have Reserved(cores: 1)"#;
+    assert!(error.message().starts_with(refusal), "{error}");
+
     let plan = plan(r#"tiers: [(cpus: "0-22")]"#, "", &models).unwrap();
     let got = plan.placement.models.values();
     let cores: Vec<usize> = got.map(|got| got.team.cpus.len()).collect();

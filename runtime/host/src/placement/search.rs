@@ -26,9 +26,8 @@ struct Search<'a> {
 
 enum Outcome {
     Found,
-    /// With the refusals of the tenant that no combination reached past.
+    /// With the refusals that came nearest to a solution.
     Impossible(Vec<Refusal>),
-    OutOfRounds(Vec<Refusal>),
 }
 
 pub fn best<'a>(question: &'a Question<'a>) -> Result<Solution<'a>, ConfigError> {
@@ -47,12 +46,8 @@ pub fn best<'a>(question: &'a Question<'a>) -> Result<Solution<'a>, ConfigError>
         choices: fixed.collect(),
         passed_over,
     };
-    match search.go_back_and_forth()? {
-        Outcome::Found => {}
-        Outcome::OutOfRounds(_) if search.climb_from_last_resorts()? => {}
-        Outcome::Impossible(refusals) | Outcome::OutOfRounds(refusals) => {
-            return Err(failure(question, &refusals));
-        }
+    if let Outcome::Impossible(refusals) = search.go_back_and_forth()? {
+        return Err(failure(question, &refusals));
     }
     Ok(Solution {
         round: Round::run(question, &search.choices)?,
@@ -83,7 +78,7 @@ impl Search<'_> {
             }
             match (depth, rounds_left) {
                 (0, _) => return Ok(Outcome::Impossible(dead_end)),
-                (_, 0) => return Ok(Outcome::OutOfRounds(dead_end)),
+                (_, 0) => return self.climb_from_last_resorts(),
                 _ => depth -= 1,
             }
             self.choices[tenant] = None;
@@ -95,22 +90,24 @@ impl Search<'_> {
     /// For when the combinations are too many. Everyone starts at their last alternative, and each
     /// in turn moves up as far as the others let it. That is the same answer where each list goes
     /// from the most demanding to the least.
-    fn climb_from_last_resorts(&mut self) -> Result<bool, ConfigError> {
+    fn climb_from_last_resorts(&mut self) -> Result<Outcome, ConfigError> {
         for &tenant in &self.choosers {
             self.choices[tenant] = Some(self.alternatives(tenant) - 1);
             self.passed_over[tenant].clear();
         }
-        let round = Round::run(self.question, &self.choices)?;
-        if !round.refusals.is_empty() {
-            return Ok(false);
+        let refusals = Round::run(self.question, &self.choices)?.refusals;
+        if !refusals.is_empty() {
+            return Ok(Outcome::Impossible(refusals));
         }
         for tenant in self.choosers.clone() {
-            while self.passed_over[tenant].len() < self.alternatives(tenant)
-                && !self.try_next(tenant)?
-            {}
+            while !self.try_next(tenant)? {
+                // Its last one worked a moment ago, so only a placer that is not pure gets here.
+                if self.passed_over[tenant].len() == self.alternatives(tenant) {
+                    return Ok(Outcome::Impossible(self.passed_over[tenant].clone()));
+                }
+            }
         }
-        let has_a_place = |&t: &usize| self.passed_over[t].len() < self.alternatives(t);
-        Ok(self.choosers.iter().all(has_a_place))
+        Ok(Outcome::Found)
     }
 
     /// Whether the first alternative that `tenant` has not passed over works. If not, it now has.

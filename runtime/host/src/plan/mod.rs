@@ -154,6 +154,15 @@ impl Plan {
         setting
     }
 
+    /// About what all the partitions take once compiled. Those that models share count once.
+    fn weight_bytes(&self) -> u64 {
+        let lists = self.models.values().map(|model| &model.partitions);
+        let distinct: BTreeMap<_, _> = lists.map(|list| (list.as_ptr(), list)).collect();
+        let parts = distinct.into_values().flat_map(|list| list.iter());
+        let copies = parts.flat_map(|part| part.devices.iter().map(|_| part.memory_bytes));
+        copies.fold(0, u64::saturating_add)
+    }
+
     /// Puts one loop to every splitter, so that a broken one fails here and not in each request.
     fn try_splitters(&self) -> Result<(), ConfigError> {
         const LOOP: Loop = Loop::new(1024, 1 << 28, 1 << 22);

@@ -37,6 +37,7 @@ impl Plan {
             "unreserved_cpus": list(&placement.unreserved),
             "slots": placement.slots,
             "memory_bytes": self.memory_bytes,
+            "weight_bytes": self.weight_bytes(),
             "notes": placement.notes,
             "models": models.collect::<Map<_, _>>(),
             "pools": pools.collect::<Map<_, _>>(),

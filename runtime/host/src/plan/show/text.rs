@@ -27,11 +27,13 @@ impl fmt::Display for Plan {
                 .config
                 .memory
                 .map_or("the cgroup's limit", |_| "`memory`");
-            writeln!(
-                f,
-                "  - a memory budget of {}, from {origin}",
-                ByteSize(bytes)
-            )?;
+            let (budget, weights) = (ByteSize(bytes), ByteSize(self.weight_bytes()));
+            let verdict = match weights > budget {
+                true => "is too small for",
+                false => "covers",
+            };
+            let note = format!("the memory budget of {budget}, from {origin}, {verdict}");
+            paragraph(f, "  - ", &format!("{note} the weights, about {weights}"))?;
         }
         for (name, model) in &self.models {
             write_allotment(
