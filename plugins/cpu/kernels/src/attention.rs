@@ -5,8 +5,7 @@ use crate::rows::{exponentials, scale};
 use crate::vector::{Kernel, Vector, for_vectors};
 use crate::{Gemm, Kernels, Left};
 
-/// The queries whose scores exist at once.
-const QUERIES: usize = 4 * TILE_ROWS;
+const QUERIES: usize = Attention::QUERIES;
 
 /// `softmax(queries * keys * scale + mask) * values`, for some queries of one head.
 /// Pairs are a first element and the distance between rows.
@@ -30,6 +29,9 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// The queries whose scores exist at once.
+    pub const QUERIES: usize = 4 * TILE_ROWS;
+
     pub const fn scratch_len(key_count: usize) -> usize {
         QUERIES * Self::score_stride(key_count)
     }

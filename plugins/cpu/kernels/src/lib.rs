@@ -10,6 +10,7 @@ mod conv;
 mod dispatch;
 mod elementwise;
 mod gemm;
+mod integer;
 mod math;
 mod rows;
 #[cfg(test)]
@@ -23,6 +24,7 @@ pub use conv::{Depthwise, Filters, Image, Patches, Slide, Winograd};
 pub use dispatch::{Isa, Kernels};
 pub use elementwise::Unary;
 pub use gemm::{COLUMN_GROUP, Gemm, Left, Strided, TILE_ROWS};
+pub use integer::{Columns, IntegerGemm, Integers, Quantization};
 pub use rows::Normalization;
 pub use transpose::transpose;
 pub use zip::{Binary, Operand};

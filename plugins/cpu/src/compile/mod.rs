@@ -65,7 +65,7 @@ pub fn program(
     let input_types = types.collect::<Result<_>>()?;
     rewrite::widen(&mut graph);
     fold::constants(&mut graph, target, purpose)?;
-    rewrite::fuse(&mut graph, purpose == Purpose::Run)?;
+    rewrite::fuse(&mut graph);
 
     let least = estimate(&graph);
     let mut weights = Weights {

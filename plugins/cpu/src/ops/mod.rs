@@ -6,13 +6,18 @@
 mod along;
 mod args;
 mod arithmetic;
+mod attention;
 mod concat;
+mod conv;
 pub mod elementwise;
 mod formula;
+pub mod fused;
 mod gather;
 mod generate;
+mod integer;
 mod lanes;
 mod maths;
+pub mod matmul;
 mod reshape;
 mod site;
 mod softmax;
@@ -24,9 +29,19 @@ use coreloom_abi::{Error, Result};
 pub use site::{Site, Weights};
 
 use crate::plan::Operator;
+use crate::rewrite::DOMAIN;
 
 pub fn build(site: &mut Site<'_>) -> Result<Operator> {
     match (site.node.domain.as_str(), site.node.op.as_str()) {
+        ("" | DOMAIN, "MatMul") => matmul::matmul(site),
+        ("" | DOMAIN, "Gemm") => matmul::gemm(site),
+        ("" | DOMAIN, "Conv") => conv::conv(site),
+        ("" | DOMAIN, "ConvTranspose") => conv::conv_transpose(site),
+        ("", "DynamicQuantizeLinear") => integer::dynamic_quantize_linear(site),
+        ("", "MatMulInteger") => integer::matmul_integer(site),
+        (DOMAIN, "Attention") => attention::attention(site),
+        (DOMAIN, "Projections") => matmul::projections(site),
+        (DOMAIN, "DynamicMatMul" | "DynamicProjections") => integer::dynamic_matmul(site),
         ("", _) => standard::build(site),
         _ => Err(Error::new("the operator is not implemented")),
     }

@@ -48,4 +48,25 @@ impl Buffers {
         let bytes = view.offset * view.dtype.size() as isize;
         self.0[view.buffer.0].0.wrapping_offset(bytes).cast()
     }
+
+    /// The address of the element at a row-major position.
+    pub fn element<T>(&self, view: &View, position: usize) -> *mut T {
+        let start = self.0[view.buffer.0].0;
+        start
+            .wrapping_add(view.offset_of(position).wrapping_mul(view.dtype.size()))
+            .cast()
+    }
+
+    /// The address of a run along the last axis, counting through all the other axes, and the
+    /// distance to the next run of the same matrix.
+    pub fn row<T>(&self, view: &View, mut row: usize) -> (*mut T, isize) {
+        let (mut start, outer) = (self.start::<T>(view), view.rank().saturating_sub(1));
+        for (&size, &stride) in view.shape[..outer].iter().zip(&view.strides).rev() {
+            if size > 1 {
+                start = start.wrapping_offset((row % size) as isize * stride);
+                row /= size;
+            }
+        }
+        (start, view.strides[..outer].last().copied().unwrap_or(0))
+    }
 }

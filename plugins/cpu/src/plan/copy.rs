@@ -24,6 +24,14 @@ impl Planner {
         Ok(copy)
     }
 
+    /// `view` if it is contiguous along its last axis, and otherwise a dense copy.
+    pub fn with_dense_rows(&mut self, view: &View) -> Result<View> {
+        match (view.shape.last(), view.strides.last()) {
+            (Some(2..), Some(&stride)) if stride != 1 => self.dense(view),
+            _ => Ok(view.clone()),
+        }
+    }
+
     /// The same elements under another shape, copied only if strides cannot say it.
     pub fn reshape(&mut self, view: &View, shape: &[usize]) -> Result<View> {
         if coreloom_abi::byte_len(view.dtype, shape)? as u64 != view.bytes() {

@@ -1,8 +1,15 @@
 //! Graph-to-graph rewrites that keep the results and make them cheaper.
 
+mod attention;
+mod editor;
+mod epilogue;
+mod projections;
+mod quantized;
+mod spellings;
+#[cfg(test)]
+mod tests;
 mod widen;
 
-use coreloom_abi::Result;
 use coreloom_graph::Graph;
 
 pub use widen::{widen, widen_types};
@@ -10,10 +17,27 @@ pub use widen::{widen, widen_types};
 /// The domain of the operators that only rewrites make.
 pub const DOMAIN: &str = "coreloom.cpu";
 
-/// Without `with_weights`, new weights get their shapes and not their values.
-pub fn fuse(graph: &mut Graph, with_weights: bool) -> Result<()> {
-    let _ = (graph, with_weights);
-    Ok(())
+/// Replaces patterns of nodes with operators that do the same in fewer passes over memory.
+pub fn fuse(graph: &mut Graph) {
+    editor::apply(
+        graph,
+        &[
+            spellings::gelu,
+            spellings::swish,
+            spellings::layer_norm,
+            spellings::norm_bias,
+        ],
+    );
+    editor::apply(graph, &[attention::attention, quantized::dynamic_product]);
+    editor::apply(
+        graph,
+        &[
+            epilogue::channel_affine,
+            epilogue::addend,
+            epilogue::activation,
+        ],
+    );
+    projections::merge(graph);
 }
 
 /// Drops the nodes and constants that no output needs.

@@ -5,8 +5,7 @@ use crate::elementwise::Map;
 use crate::vector::{Kernel, Vector, for_vectors};
 use crate::{Kernels, Unary};
 
-/// The outputs along a line that are summed together. With seven weights they fit 16 registers.
-const PIXELS: usize = 7;
+const PIXELS: usize = Depthwise::PIXELS;
 
 /// One line of outputs of a convolution in which each channel has a filter of its own.
 #[derive(Clone, Copy)]
@@ -22,8 +21,15 @@ pub struct Depthwise {
     pub bias: *const f32,
     pub activation: Unary,
     pub line: usize,
-    /// That line, dense.
+    /// The start and end of the outputs to do. The start is a multiple of [`Depthwise::PIXELS`].
+    pub pixels: (usize, usize),
+    /// The whole line, dense.
     pub output: *mut f32,
+}
+
+impl Depthwise {
+    /// The outputs along a line that are summed together. With seven weights they fit 16 registers.
+    pub const PIXELS: usize = 7;
 }
 
 impl Kernels {
@@ -54,11 +60,13 @@ impl Kernels {
                 _ => self.run(Window::<1, 1>(line)),
             }
             if let (_, Some(function)) = line.activation.split_clamp() {
+                let (first, end) = line.pixels;
+                let start = line.output.add(first * line.channels);
                 self.run(Map::row(
                     function,
-                    line.output,
-                    line.output,
-                    wide.output * line.channels,
+                    start,
+                    start,
+                    (end - first) * line.channels,
                 ));
             }
         }
@@ -122,7 +130,7 @@ impl<const TAPS: usize, const STRIDE: usize> Window<'_, TAPS, STRIDE> {
             }
             let ((floor, ceiling), _) = self.0.activation.split_clamp();
             for pixel in 0..PIXELS {
-                if x + pixel < wide.output {
+                if x + pixel < self.0.pixels.1 {
                     let result = sums[pixel]
                         .at_least(zero.of(floor))
                         .at_most(zero.of(ceiling));
@@ -153,7 +161,7 @@ impl<const TAPS: usize, const STRIDE: usize> Kernel for Window<'_, TAPS, STRIDE>
     unsafe fn run<V: Vector>(self) {
         // A copy, which the compiler can see that no store changes.
         let line = *self.0;
-        for x in (0..line.slides[1].output).step_by(PIXELS) {
+        for x in (line.pixels.0..line.pixels.1).step_by(PIXELS) {
             // SAFETY: the caller's promise.
             unsafe {
                 for_vectors!(V, line.channels, |at, count| Window::<TAPS, STRIDE>(&line)
@@ -197,6 +205,7 @@ mod tests {
             kernels.pack_depthwise(
                 Filters {
                     bytes: &bytes_of(&filters),
+                    scales: None,
                     outputs: channels,
                     channels: 1,
                     taps,
@@ -221,6 +230,7 @@ mod tests {
                         bias,
                         activation,
                         line,
+                        pixels: (0, slides[1].output),
                         output,
                     })
                 };

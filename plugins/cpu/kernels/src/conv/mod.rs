@@ -104,12 +104,25 @@ impl Patches {
 #[derive(Clone, Copy)]
 pub struct Filters<'a> {
     pub bytes: &'a [u8],
+    /// A factor for each output.
+    pub scales: Option<&'a [f32]>,
     pub outputs: usize,
     pub channels: usize,
     pub taps: usize,
 }
 
 impl Filters<'_> {
+    /// The filters of some outputs.
+    pub fn part(self, outputs: Range<usize>) -> Self {
+        let size = self.channels * self.taps * size_of::<f32>();
+        Self {
+            bytes: &self.bytes[outputs.start * size..outputs.end * size],
+            outputs: outputs.len(),
+            scales: self.scales.map(|scales| &scales[outputs]),
+            ..self
+        }
+    }
+
     /// Calls `take` with each packed panel's first output and its width. Its rows are in the
     /// file's order, by channel and then by tap.
     fn for_each_panel(&self, kernels: Kernels, mut take: impl FnMut(usize, usize, &[f32])) {
@@ -136,7 +149,20 @@ impl Filters<'_> {
                     &mut panel,
                 )
             };
-            take(first, kernels.packed_len(1, columns), &panel);
+            let width = kernels.packed_len(1, columns);
+            if let Some(scales) = self.scales {
+                for row in panel.chunks_exact_mut(width) {
+                    for (weight, scale) in row.iter_mut().zip(&scales[first..]) {
+                        let scaled = *weight * scale;
+                        *weight = if scaled.abs() < f32::MIN_POSITIVE {
+                            0.0
+                        } else {
+                            scaled
+                        };
+                    }
+                }
+            }
+            take(first, width, &panel);
         }
     }
 }
@@ -230,6 +256,7 @@ pub(crate) mod tests {
             kernels.pack_filters(
                 Filters {
                     bytes: &bytes_of(&filters),
+                    scales: None,
                     outputs,
                     channels,
                     taps,

@@ -389,6 +389,7 @@ mod tests {
                 tile,
                 Filters {
                     bytes: &bytes_of(&filters),
+                    scales: None,
                     outputs,
                     channels,
                     taps: 9,

@@ -38,6 +38,9 @@ pub struct Gemm {
     pub rows: usize,
     pub depth: usize,
     pub columns: usize,
+    /// The start and end of the depth to do now. Past the start of the depth, the sums go on from
+    /// `output`; before its end, they are left there unfinished.
+    pub span: (usize, usize),
     pub left: Left,
     /// The packed panels, from the first of these columns.
     pub right: *const f32,
@@ -63,6 +66,7 @@ impl Gemm {
             rows,
             depth,
             columns,
+            span: (0, depth),
             left,
             right,
             bias: std::ptr::null(),
@@ -93,13 +97,14 @@ struct Chunk {
 }
 
 impl Chunk {
-    /// The chunk that starts at depth `done`, in an even cut into pieces of at most `most`.
-    fn at(done: usize, taps: usize, tap_depth: usize, most: usize) -> Self {
+    /// The chunk that starts at depth `done`, in an even cut up to `end` into pieces of at most
+    /// `most`.
+    fn at(done: usize, end: usize, tap_depth: usize, most: usize) -> Self {
         let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most).max(1));
-        let (first_tap, offset) = (done / tap_depth.max(1), done % tap_depth.max(1));
-        let (taps, depth) = match tap_depth <= most {
-            true => (even(taps - first_tap, most / tap_depth.max(1)), tap_depth),
-            false => (1, even(tap_depth - offset, most)),
+        let (first_tap, offset, left) = (done / tap_depth, done % tap_depth, end - done);
+        let (taps, depth) = match offset == 0 && tap_depth <= most.min(left) {
+            true => (even(left / tap_depth, most / tap_depth), tap_depth),
+            false => (1, even(left.min(tap_depth - offset), most)),
         };
         Self {
             first_tap,
@@ -122,22 +127,25 @@ impl Kernel for &Gemm {
             Left::Matrix(..) => 1,
             Left::Taps(_, taps) => taps,
         };
-        let mut right = self.right;
+        let ((start, end), tap_depth) = (self.span, (self.depth / taps).max(1));
+        // Where a panel's row of this depth is.
+        let locate = |column: usize, depth: usize| {
+            let width = panel_width.min(self.columns - column);
+            let offset = column * self.depth + depth * width.next_multiple_of(V::LANES);
+            self.right.wrapping_add(offset)
+        };
         for column in (0..self.columns).step_by(panel_width) {
             let columns = panel_width.min(self.columns - column);
-            let mut done = 0;
+            let mut done = start;
             loop {
-                let chunk = Chunk::at(done, taps, self.depth / taps, most_depth);
-                let (first, len) = (done == 0, chunk.taps * chunk.depth);
-                done += len;
-                let (last, after) = (
-                    done == self.depth,
-                    right.wrapping_add(len * columns.next_multiple_of(V::LANES)),
-                );
-                let next = if last && column + columns == self.columns {
-                    self.next
-                } else {
-                    after
+                let chunk = Chunk::at(done, end, tap_depth, most_depth);
+                let (first, right) = (done == 0, locate(column, done));
+                done += chunk.taps * chunk.depth;
+                let last = done == self.depth;
+                let next = match (done < end, column + columns < self.columns) {
+                    (true, _) => locate(column, done),
+                    (false, true) => locate(column + columns, start),
+                    (false, false) => self.next,
                 };
                 let pass = Pass {
                     gemm: self,
@@ -151,8 +159,7 @@ impl Kernel for &Gemm {
                 };
                 // SAFETY: the caller's promise, and the pass stays within the operands.
                 unsafe { pass.run::<V>() };
-                right = after;
-                if last {
+                if done == end {
                     break;
                 }
             }
@@ -299,7 +306,13 @@ mod tests {
                     &mut packed,
                 );
                 gemm.right = packed.as_ptr();
-                kernels.gemm(&gemm);
+                let middle = rng.usize(0..k.max(1));
+                for span in [(0, middle), (middle, k)]
+                    .into_iter()
+                    .skip(usize::from(middle == 0))
+                {
+                    kernels.gemm(&Gemm { span, ..gemm });
+                }
             }
             let expected = (0..m * n).map(|at| {
                 let (i, j) = (at / n, at % n);

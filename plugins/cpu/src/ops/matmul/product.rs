@@ -1,0 +1,185 @@
+//! The loops of a matrix product of floats, which most of the heavy operators come down to.
+
+use std::sync::Arc;
+
+use coreloom_abi::Result;
+use coreloom_kernels::{Gemm, Kernels, Left, Patches};
+
+use super::Packed;
+use super::cut::{Cut, Piece, Sizes};
+use crate::ops::fused::Epilogue;
+use crate::plan::{Buffers, Cost, Planner, View};
+
+/// A left operand.
+pub enum Rows {
+    /// With the output's batch axes, and contiguous rows.
+    Matrix(View),
+    /// The windows of channels-last images. Each batch has the next `step` channels.
+    Windows {
+        images: View,
+        patches: Patches,
+        step: usize,
+    },
+}
+
+/// `output = epilogue(left * right)`, for each entry of the axes before the last two.
+///
+/// The output has contiguous rows. So has the residual, which has its shape, and the bias, which
+/// lacks the axis of the rows.
+pub struct Product {
+    pub left: Rows,
+    pub right: Packed,
+    pub epilogue: Epilogue,
+    pub output: View,
+}
+
+impl Product {
+    pub fn emit(self, planner: &mut Planner) -> Result<()> {
+        if self.output.is_empty() {
+            return Ok(());
+        }
+        let (target, rows) = (planner.target, self.output.shape[self.output.rank() - 2]);
+        let Packed { depth, columns, .. } = self.right;
+        let batches = self.output.len() / (rows * columns);
+        let sizes = Sizes {
+            batches,
+            rows,
+            depth,
+            columns,
+        };
+        let (taps, left_bytes) = match &self.left {
+            Rows::Matrix(left) => (0, left.bytes()),
+            Rows::Windows {
+                images, patches, ..
+            } => (patches.taps(), images.bytes()),
+        };
+        // What padding reads.
+        let zeros = vec![0.0f32; depth.checked_div(taps).unwrap_or(0)];
+        let zeros = (taps > 0)
+            .then(|| planner.constant(&[zeros.len()], &zeros))
+            .transpose()?;
+        let product = Arc::new(self);
+        for span in sizes.slabs(target) {
+            let cut = Cut::new(sizes, span.1 - span.0, target);
+            let cost = product.cost(target.kernels, sizes, span, left_bytes);
+            let table_bytes = taps * cut.band_rows() * size_of::<*const f32>();
+            let (product, zeros) = (product.clone(), zeros.clone());
+            planner.emit(
+                cut.units(),
+                cost,
+                table_bytes,
+                move |buffers, units, scratch| {
+                    for piece in cut.pieces(units) {
+                        let left = product.left(buffers, sizes, &piece, zeros.as_ref(), scratch);
+                        let gemm = product.gemm(target.kernels, buffers, sizes, &piece, left, span);
+                        // SAFETY: the piece lies within every operand, and no other unit has it.
+                        unsafe { target.kernels.gemm(&gemm) };
+                    }
+                    Ok(())
+                },
+            );
+        }
+        Ok(())
+    }
+
+    fn cost(
+        &self,
+        kernels: Kernels,
+        sizes: Sizes,
+        (start, end): (usize, usize),
+        left_bytes: u64,
+    ) -> Cost {
+        let weights = (sizes.batches * kernels.packed_len(end - start, sizes.columns)) as u64;
+        let mut cost = Cost::new(
+            (2 * sizes.rows as u64).saturating_mul(weights),
+            4 * weights
+                + left_bytes / sizes.depth.max(1) as u64 * (end - start) as u64
+                + self.output.bytes(),
+        );
+        if end == sizes.depth {
+            cost.flops += self.epilogue.activation.flops() * self.output.len() as u64;
+            cost.bytes += self.epilogue.residual.as_ref().map_or(0, View::bytes);
+        }
+        cost
+    }
+
+    fn left(
+        &self,
+        buffers: &Buffers,
+        sizes: Sizes,
+        piece: &Piece,
+        zeros: Option<&View>,
+        scratch: &mut [u8],
+    ) -> Left {
+        match (&self.left, zeros) {
+            (
+                Rows::Windows {
+                    images,
+                    patches,
+                    step,
+                },
+                Some(zeros),
+            ) => {
+                // SAFETY: any bits are a pointer.
+                let (_, table, _) = unsafe { scratch.align_to_mut() };
+                let table = &mut table[..patches.taps() * piece.rows.len()];
+                let first = buffers
+                    .start::<f32>(images)
+                    .wrapping_add(piece.batch * step);
+                patches.locate(first, buffers.start(zeros), piece.rows.clone(), table);
+                Left::Taps(table.as_ptr(), patches.taps())
+            }
+            (Rows::Matrix(left) | Rows::Windows { images: left, .. }, _) => {
+                let (start, stride) =
+                    buffers.row::<f32>(left, piece.batch * sizes.rows + piece.rows.start);
+                Left::Matrix(start, stride)
+            }
+        }
+    }
+
+    fn gemm(
+        &self,
+        kernels: Kernels,
+        buffers: &Buffers,
+        sizes: Sizes,
+        piece: &Piece,
+        left: Left,
+        span: (usize, usize),
+    ) -> Gemm {
+        let columns = &piece.columns;
+        let corner = |view: &View| {
+            let (start, stride) =
+                buffers.row::<f32>(view, piece.batch * sizes.rows + piece.rows.start);
+            (start.wrapping_add(columns.start), stride)
+        };
+        let right = buffers
+            .row::<f32>(&self.right.view, piece.batch)
+            .0
+            .cast_const();
+        let bias = self
+            .epilogue
+            .bias
+            .as_ref()
+            .map(|bias| buffers.row::<f32>(bias, piece.batch).0);
+        let residual = self.epilogue.residual.as_ref().map(corner);
+        // After a model's weights for one product come those for the next.
+        let next = match columns.end == sizes.columns && span.1 < sizes.depth {
+            true => span.1 * kernels.panel_width(),
+            false if columns.end == sizes.columns => kernels.packed_len(sizes.depth, columns.end),
+            false => columns.end * sizes.depth + span.0 * kernels.panel_width(),
+        };
+        Gemm {
+            rows: piece.rows.len(),
+            depth: sizes.depth,
+            columns: columns.len(),
+            span,
+            left,
+            right: right.wrapping_add(columns.start * sizes.depth),
+            bias: bias.map_or(std::ptr::null(), |bias| bias.wrapping_add(columns.start)),
+            residual: residual.map_or((std::ptr::null(), 0), |(start, stride)| (start, stride)),
+            output: corner(&self.output),
+            activation: self.epilogue.activation,
+            next: right.wrapping_add(next),
+        }
+    }
+}
