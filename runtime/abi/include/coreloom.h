@@ -376,6 +376,17 @@ typedef struct {
   CoreloomText reason;
 } CoreloomRefusal;
 
+// Rough figures for a device that tensors must be copied to and from. With them the host judges
+// whether a piece of a model is worth its copies.
+typedef struct {
+  // How fast the device computes.
+  double flops_per_second;
+  // How fast tensors reach it.
+  double bytes_per_second;
+  // Paid once for each partition that is run.
+  double latency_seconds;
+} CoreloomLink;
+
 // The table "device".
 typedef struct {
   size_t size;
@@ -386,6 +397,8 @@ typedef struct {
                 CoreloomSink errors);
   // Sets `bytes` to about what the model would take once compiled.
   bool (*estimate)(void *instance, const CoreloomModel *model, uint64_t *bytes, CoreloomSink errors);
+  // Optional. For a device with memory of its own, fills in `link` and returns true.
+  bool (*link)(void *instance, CoreloomLink *link);
 } CoreloomDevice;
 
 // A compiled model.

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{CpuSet, Error, ErrorKind, Loop, Machine, OnnxModel, Plugin, Priority, Result, Tensor};
+use crate::{
+    CpuSet, Error, ErrorKind, Link, Loop, Machine, OnnxModel, Plugin, Priority, Result, Tensor,
+};
 
 /// What both kinds of device answer without compiling.
 pub trait Device: Plugin {
@@ -11,6 +13,11 @@ pub trait Device: Plugin {
 
     /// About how many bytes `model` would take once compiled.
     fn estimate(&self, model: OnnxModel) -> Result<u64>;
+
+    /// What it costs to reach, unless it works in the host's memory.
+    fn link(&self) -> Option<Link> {
+        None
+    }
 }
 
 /// A node that a device cannot run.

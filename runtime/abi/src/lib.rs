@@ -41,5 +41,6 @@ pub use machine::{CacheId, CoreClass, CoreId, Cpu, CpuId, Isa, Machine, NodeId, 
 pub use onnx::OnnxModel;
 pub use placer::{Demand, Grant, Hint, Hold, Holder, Load, PlaceAnswer, PlaceRequest, Placer};
 pub use plugin::{Level, Plugin, Priority, log};
+pub use raw::Link;
 pub use splitter::{Loop, Share, Splitter, Tier};
 pub use tensor::{MAX_RANK, Tensor, byte_len};

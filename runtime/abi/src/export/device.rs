@@ -15,6 +15,7 @@ fn device<P: Device>(name: &[u8]) -> Option<*const c_void> {
             size: size_of::<raw::Device>(),
             query: Some(query::<P>),
             estimate: Some(estimate::<P>),
+            link: Some(link::<P>),
         }
     };
     offer(name, "device", table)
@@ -79,6 +80,15 @@ unsafe extern "C" fn estimate<P: Device>(
             *bytes = (*instance.cast::<P>()).estimate(read(model)?)?;
             Ok(())
         })
+    }
+}
+
+unsafe extern "C" fn link<P: Device>(instance: *mut c_void, link: *mut raw::Link) -> bool {
+    let mut answer = None;
+    // SAFETY: the arguments are as the ABI describes them.
+    unsafe {
+        log_panic(|| answer = (*instance.cast::<P>()).link());
+        answer.map(|answer| *link = answer).is_some()
     }
 }
 

@@ -222,6 +222,13 @@ impl Instance {
         Ok(bytes)
     }
 
+    /// What this device costs to reach, unless it works in the host's memory.
+    pub fn link(&self) -> Option<raw::Link> {
+        let (ask, mut link) = (self.tables().device?.link?, raw::Link::default());
+        // SAFETY: the arguments are as the ABI describes them.
+        unsafe { ask(self.handle(), &mut link) }.then_some(link)
+    }
+
     /// Compiles through either kind of device's entries.
     pub(super) fn compile(
         &self,

@@ -103,6 +103,21 @@ pub struct Device {
             errors: Sink,
         ) -> bool,
     >,
+    /// Optional. For a device with memory of its own, fills in `link` and returns true.
+    pub link: Option<unsafe extern "C" fn(instance: *mut c_void, link: *mut Link) -> bool>,
+}
+
+/// Rough figures for a device that tensors must be copied to and from. With them the host judges
+/// whether a piece of a model is worth its copies.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Link {
+    /// How fast the device computes.
+    pub flops_per_second: f64,
+    /// How fast tensors reach it.
+    pub bytes_per_second: f64,
+    /// Paid once for each partition that is run.
+    pub latency_seconds: f64,
 }
 
 /// A compiled model.

@@ -55,6 +55,8 @@ fn special(call: Call, position: usize) -> Option<Type> {
         ("DequantizePacked", _) => stated("output_dtype", Type::Unknown),
         ("Pack", _) => stated("output_type", Type::Unknown),
         ("LayerNormalization", 1..) => stated("stash_type", float),
+        // ONNX Runtime's own, though its optimiser writes it in the standard domain.
+        ("SimplifiedLayerNormalization", 0) => call.ty(1),
         ("Dropout", 1) if call.node.opset < 10 => call.ty(0),
         ("LinearAttention", 1..) => input_or(3, Type::Unknown),
         ("SequenceEmpty", _) => stated("dtype", float).in_sequence(),
@@ -83,6 +85,9 @@ fn contributed(call: Call, position: usize) -> Option<Type> {
         ("SkipLayerNormalization" | "SkipSimplifiedLayerNormalization", 0 | 3) => 0,
         ("QLinearAdd" | "QLinearMul" | "QLinearSigmoid" | "QLinearLeakyRelu", 0) => 0,
         ("QLinearAveragePool" | "QLinearGlobalAveragePool" | "QLinearSoftmax", 0) => 0,
+        ("MultiHeadAttention" | "GroupQueryAttention", 1 | 2) => 0,
+        ("QGemm", 0) if call.has(8) => 8,
+        ("QGemm", 0) => 1,
         ("QLinearConcat" | "DequantizeLinear", 0) => 1,
         ("EmbedLayerNormalization" | "MatMulIntegerToFloat" | "QAttention", 0) => 2,
         _ => return None,

@@ -9,6 +9,9 @@ use super::layout::{Piece, homes};
 use super::rules::{Obstacle, Options};
 use crate::{Graph, Node, ValueId};
 
+/// The rough speed, per second, of a device that works in the host's memory.
+const CPU_FLOPS: f64 = 1e11;
+
 impl Splitter<'_> {
     pub(super) fn absorb(&mut self) -> Result<()> {
         while let Some(options) = self.absorb_one()? {
@@ -69,8 +72,12 @@ impl Splitter<'_> {
         let copies = (devices[island.device].link).map_or(0.0, |link| {
             link.latency_seconds + bytes / link.bytes_per_second
         });
-        work / devices[host].flops_per_second
-            < work / devices[island.device].flops_per_second + copies
+        let speed = |device: usize| {
+            devices[device]
+                .link
+                .map_or(CPU_FLOPS, |it| it.flops_per_second)
+        };
+        work / speed(host) < work / speed(island.device) + copies
     }
 
     fn moved(&self, island: &Piece, host: usize) -> Options {

@@ -19,7 +19,7 @@ mod units;
 
 use std::collections::BTreeMap;
 
-use coreloom_abi::Result;
+use coreloom_abi::{Link, Result};
 
 use crate::{Graph, ValueId};
 pub use absorb::rough_flops;
@@ -40,8 +40,6 @@ pub struct Candidate {
     pub unsupported_ops: Vec<String>,
     /// What this model's partitions on the device may take together.
     pub memory_bytes: Option<u64>,
-    /// A rough speed, used only to judge whether an island is worth its copies.
-    pub flops_per_second: f64,
     /// `None` for a device that works in host memory, to which nothing is copied.
     pub link: Option<Link>,
 }
@@ -56,18 +54,9 @@ impl Candidate {
             supported_ops: Vec::new(),
             unsupported_ops: Vec::new(),
             memory_bytes: None,
-            flops_per_second: 1e11,
             link: None,
         }
     }
-}
-
-/// What it costs to reach a device that has memory of its own.
-#[derive(Clone, Copy, Debug)]
-pub struct Link {
-    pub bytes_per_second: f64,
-    /// Paid once for each partition that is run.
-    pub latency_seconds: f64,
 }
 
 /// What to split, and over what.

@@ -136,6 +136,7 @@ impl Loader {
         let mut candidate = Candidate::new(&device.name, config.driver.name(), verdicts);
         candidate.supported_ops = config.supported_ops.clone();
         candidate.unsupported_ops = config.unsupported_ops.clone();
+        candidate.link = device.instance.link();
         let taken = self.taken.get(&device.name).map_or(0, |(bytes, _)| *bytes);
         candidate.memory_bytes = config.memory.map(|size| size.0.saturating_sub(taken));
         Ok(candidate)

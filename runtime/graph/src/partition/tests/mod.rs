@@ -100,8 +100,8 @@ fn a_node_too_large_for_a_device_leaves_alone() {
 fn an_island_not_worth_its_copies_is_absorbed_unless_assigned() {
     let graph = chain(&["Erf", "Relu", "Erf"]);
     let mut devices = [device("gpu", &graph, &["Erf"]), device("cpu", &graph, &[])];
-    devices[0].flops_per_second = 1e13;
     devices[0].link = Some(Link {
+        flops_per_second: 1e13,
         bytes_per_second: 1e10,
         latency_seconds: 1e-5,
     });
@@ -111,7 +111,11 @@ fn an_island_not_worth_its_copies_is_absorbed_unless_assigned() {
 
     let forced = split(&graph, &devices, &[("Relu_1", "gpu")]).unwrap();
     assert_eq!(outline(&forced), "1:Erf 0:Relu 1:Erf");
-    devices[1].flops_per_second = 1e3;
+    devices[0].link = Some(Link {
+        flops_per_second: 1e13,
+        bytes_per_second: f64::INFINITY,
+        latency_seconds: 0.0,
+    });
     assert_eq!(
         outline(&split(&graph, &devices, &[]).unwrap()),
         outline(&forced)

@@ -57,8 +57,8 @@ fn random_devices(rng: &mut Rng, graph: &Graph) -> Vec<Candidate> {
             *verdict = Err("no".into());
         }
         device.memory_bytes = rng.bool().then(|| rng.u64(..150));
-        device.flops_per_second = 1e12;
         device.link = (rng.u8(..3) == 0).then_some(Link {
+            flops_per_second: 1e11,
             bytes_per_second: 1e12,
             latency_seconds: 0.0,
         });
