@@ -12,6 +12,8 @@ mod elementwise;
 mod gemm;
 mod integer;
 mod math;
+mod pool;
+mod reduce;
 mod rows;
 #[cfg(test)]
 mod testing;
@@ -25,6 +27,8 @@ pub use dispatch::{Isa, Kernels};
 pub use elementwise::Unary;
 pub use gemm::{COLUMN_GROUP, Gemm, Left, Strided, TILE_ROWS};
 pub use integer::{Columns, IntegerGemm, Integers, Quantization};
+pub use pool::{Pool, Pooling};
+pub use reduce::{Blend, Lines, Reduction};
 pub use rows::Normalization;
 pub use transpose::transpose;
 pub use zip::{Binary, Operand};

@@ -171,13 +171,6 @@ pub fn scalar(view: &View) -> Result<View> {
 
 /// The value of an input that holds one element. It waits for it as [`Planner::values`] does.
 pub fn number<L: Lane>(planner: &mut Planner, view: &View) -> Result<L> {
-    let (view, mut value) = (scalar(view)?, [L::zero()]);
-    lanes::load(
-        planner.known_buffers(&view)?,
-        &view,
-        view.offset as usize,
-        0,
-        &mut value,
-    );
-    Ok(value[0])
+    let view = scalar(view)?;
+    Ok(lanes::first(planner.known_buffers(&view)?, &view))
 }

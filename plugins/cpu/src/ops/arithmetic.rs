@@ -169,11 +169,14 @@ pub fn bitwise(site: &mut Site<'_>) -> Result<Operator> {
         "Or" => Formula::binary(16, |a: i64, b| a | b),
         "Xor" => Formula::binary(16, |a: i64, b| a ^ b),
         _ => {
-            let unsigned = matches!(dtype, DType::U8 | DType::U16 | DType::U32 | DType::U64);
-            refuse_if!(!unsigned, "its inputs are {dtype}");
+            // A negative count is as good as one past the width.
+            let count = |count: i64| (count as u64).min(64) as u32;
             match site.node.string_or("direction", "")? {
-                "LEFT" => Formula::binary(64, |a: u64, b| a.unbounded_shl(b.min(64) as u32)),
-                "RIGHT" => Formula::binary(64, |a: u64, b| a.unbounded_shr(b.min(64) as u32)),
+                "LEFT" => Formula::binary(64, move |a: i64, b| a.unbounded_shl(count(b))),
+                "RIGHT" if dtype == DType::U64 => {
+                    Formula::binary(64, move |a: u64, b| a.unbounded_shr(count(b as i64)))
+                }
+                "RIGHT" => Formula::binary(64, move |a: i64, b| a.unbounded_shr(count(b))),
                 other => return Err(Error::new(format!("`direction` is {other:?}"))),
             }
         }

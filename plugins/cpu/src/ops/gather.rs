@@ -139,7 +139,8 @@ pub fn gather_nd(site: &mut Site<'_>) -> Result<Operator> {
     })
 }
 
-fn read(planner: &mut Planner, data: &View, places: Places) -> Result<View> {
+/// The elements at some places in `data`.
+pub fn read(planner: &mut Planner, data: &View, places: Places) -> Result<View> {
     fn emit<T: Element>(planner: &mut Planner, data: View, places: Places, output: &View) {
         planner.fill(
             output,

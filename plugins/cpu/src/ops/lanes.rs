@@ -105,6 +105,17 @@ pub fn lane_of(dtype: DType) -> DType {
     }
 }
 
+/// The least and the greatest value of a type that is narrower than its `i64` lanes.
+pub fn limits(dtype: DType) -> Option<(i64, i64)> {
+    let values = || 1i64 << (8 * dtype.size());
+    match dtype {
+        DType::Bool => Some((0, 1)),
+        DType::U8 | DType::U16 | DType::U32 => Some((0, values() - 1)),
+        DType::I8 | DType::I16 | DType::I32 => Some((-values() / 2, values() / 2 - 1)),
+        _ => None,
+    }
+}
+
 /// Evaluates an expression with a name standing for the lane type of a `DType`.
 macro_rules! with_lane {
     ($dtype:expr, $lane:ident => $body:expr) => {
@@ -153,6 +164,13 @@ pub fn load<L: Lane>(buffers: &Buffers, view: &View, offset: usize, step: isize,
         DType::U8 => convert!(u8, |x| L::from_i64(x.into())),
         _ => convert!(u8, |x| L::from_i64(x.min(1).into())),
     }
+}
+
+/// The first element of a view that has one.
+pub fn first<L: Lane>(buffers: &Buffers, view: &View) -> L {
+    let mut value = [L::zero()];
+    load(buffers, view, view.offset as usize, 0, &mut value);
+    value[0]
 }
 
 fn load_run<S: Copy, L: Lane>(

@@ -4,7 +4,10 @@ use coreloom_abi::{Error, Result};
 use coreloom_kernels::Binary;
 
 use super::args::refuse_if;
-use super::{Site, arithmetic, concat, gather, generate, maths, reshape, softmax};
+use super::{
+    Site, arithmetic, concat, gather, generate, linear, maths, norm, pool, reduce, reshape, resize,
+    rotary, scan, scatter, search, softmax,
+};
 use crate::plan::Operator;
 
 /// Operators that meant something else before opset 7, most by another way of broadcasting.
@@ -66,19 +69,51 @@ pub fn build(site: &mut Site<'_>) -> Result<Operator> {
         "Expand" => reshape::expand(site),
         "Slice" => reshape::slice(site),
         "Split" => reshape::split(site),
+
         "Concat" => concat::concat(site),
+        "Tile" => concat::tile(site),
+        "Pad" => concat::pad(site),
+        "DepthToSpace" | "SpaceToDepth" => concat::move_blocks(site),
+        "Resize" | "Upsample" => resize::resize(site),
 
         "Shape" => generate::shape(site),
         "Size" => generate::size(site),
         "ConstantOfShape" => generate::constant_of_shape(site),
         "Range" => generate::range(site),
+        "OneHot" => generate::one_hot(site),
+        "Trilu" => generate::trilu(site),
 
         "Gather" => gather::gather(site),
         "GatherElements" => gather::gather_elements(site),
         "GatherND" => gather::gather_nd(site),
+        "Scatter" | "ScatterElements" | "ScatterND" => scatter::scatter(site),
 
+        "ArgMax" | "ArgMin" => search::arg_extreme(site),
+        "TopK" => search::top_k(site),
+        "NonZero" => search::non_zero(site),
+        "Compress" => search::compress(site),
+        "CumSum" | "CumProd" => scan::cumulative(site),
+
+        "MaxPool" | "AveragePool" | "LpPool" => pool::pool(site),
+        "GlobalAveragePool" | "GlobalMaxPool" | "GlobalLpPool" => reduce::global_pool(site),
+        _ if op.starts_with("Reduce") => reduce::operator(site, &op["Reduce".len()..]),
+
+        "LayerNormalization" | "RMSNormalization" => norm::layer(site),
+        "BatchNormalization" => norm::batch(site),
+        "InstanceNormalization" | "GroupNormalization" => norm::group(site),
+        "LpNormalization" => norm::lp(site),
+        "LRN" => pool::local_response(site),
         "Softmax" => softmax::softmax(site),
+        "LogSoftmax" => reduce::log_softmax(site),
 
-        _ => maths::build(site)?.ok_or_else(|| Error::new("the operator is not implemented")),
+        "QuantizeLinear" => linear::quantize(site),
+        "DequantizeLinear" => linear::dequantize(site),
+        "RotaryEmbedding" => rotary::rotary_embedding(site),
+
+        _ => maths::build(site)?.ok_or_else(not_implemented),
     }
+}
+
+pub fn not_implemented() -> Error {
+    Error::new("the operator is not implemented")
 }
