@@ -71,6 +71,28 @@ impl Tensor<'static> {
             Self::from_raw(dtype, shape.into(), data, bytes.len(), Some(owner))
         }
     }
+
+    /// A copy of `parts`, one after another along the first axis. They differ in nothing else.
+    pub fn from_rows(parts: &[&Tensor<'_>]) -> Result<Self> {
+        let form = |part: &&Tensor<'_>| Some((part.dtype, part.shape.get(1..)?.to_vec()));
+        let first = parts.first().and_then(form);
+        let all_alike = parts.iter().all(|part| form(part) == first);
+        let Some((dtype, mut shape)) = first.filter(|_| all_alike) else {
+            return Err(Error::invalid_input(format!("{parts:?} cannot be stacked")));
+        };
+        shape.insert(0, parts.iter().map(|part| part.shape[0]).sum());
+        let len = byte_len(dtype, &shape)?;
+        let mut words = vec![0u64; len.div_ceil(8)];
+        let data = words.as_mut_ptr().cast::<u8>();
+        // SAFETY: `words` holds at least `len` bytes, the sum of the parts', and becomes the owner.
+        unsafe {
+            parts.iter().fold(data, |end, part| {
+                end.copy_from_nonoverlapping(part.data, part.byte_len);
+                end.add(part.byte_len)
+            });
+            Self::from_raw(dtype, shape, data, len, Some(Arc::new(words)))
+        }
+    }
 }
 
 impl<'a> Tensor<'a> {

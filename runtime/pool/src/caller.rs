@@ -137,7 +137,11 @@ impl<'a> Launch<'a> {
 
     /// Starts the job, and computes in a worker's place for as long as the policy leaves that
     /// worker on it.
-    fn start_as_guest(self, shared: &'a Shared) {
+    pub fn start_as_guest(self, shared: &'a Shared, started: impl FnOnce(JobId)) {
+        if !matches!(ROLE.with(Cell::get), Role::Outsider) {
+            let (job, ..) = self.start(&mut shared.lock(), None, false);
+            return started(job);
+        }
         let here = os::current_cpu();
         let welcome = self.tenant.visit(self.terms.stream, here).welcome;
         let mut dispatch = shared.lock();
@@ -151,6 +155,7 @@ impl<'a> Launch<'a> {
         let is_opener = self.first.is_none();
         let (job, slot, seat) = self.start(&mut dispatch, seat, true);
         drop(dispatch);
+        started(job);
         let Some(cpu) = seat else { return };
         set_role(Role::Guest(shared, cpu, job));
         let worker = shared.worker(cpu);
@@ -191,10 +196,8 @@ pub(crate) fn wait<'a>(
         Role::Guest(pool, cpu, job) if std::ptr::eq(pool, shared) => leave_seat(shared, cpu, job),
         _ => {}
     }
-    match (launch, ROLE.with(Cell::get)) {
-        (Some(launch), Role::Outsider) => launch.start_as_guest(shared),
-        (Some(launch), _) => _ = launch.start(&mut shared.lock(), None, false),
-        (None, _) => {}
+    if let Some(launch) = launch {
+        launch.start_as_guest(shared, drop);
     }
     let mut spin = Some(Spin::new(SPIN_IDLE));
     while !signal.is_set_or_past(deadline) {

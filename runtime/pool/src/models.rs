@@ -103,7 +103,8 @@ fn a_worker_that_is_going_to_sleep_does_not_miss_a_job() {
         let tenant = tenant(1, false);
         for _ in 0..2 {
             let (job, done) = steps(&[1]);
-            tenant.submit_and_wait(job, Terms::default(), &done);
+            tenant.submit_and_help(job, Terms::default(), drop);
+            tenant.pool().wait(&done, None);
         }
     });
 }
@@ -112,7 +113,9 @@ fn a_worker_that_is_going_to_sleep_does_not_miss_a_job() {
 fn steps_are_handed_over_while_workers_rest_and_return() {
     check(2, || {
         let (job, done) = steps(&[2, 1, 2]);
-        tenant(2, false).submit_and_wait(job, Terms::default(), &done);
+        let tenant = tenant(2, false);
+        tenant.submit_and_help(job, Terms::default(), drop);
+        tenant.pool().wait(&done, None);
     });
 }
 
@@ -140,7 +143,8 @@ fn a_guest_hands_its_seat_back_to_a_more_urgent_job() {
             other.pool().wait(&done, None);
         });
         let (job, done) = steps(&[2]);
-        tenant.submit_and_wait(job, Terms::default(), &done);
+        tenant.submit_and_help(job, Terms::default(), drop);
+        tenant.pool().wait(&done, None);
         urgent.join().unwrap();
     });
 }

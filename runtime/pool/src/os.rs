@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
 use coreloom_abi::{CpuId, CpuSet, Priority};
 
@@ -125,13 +126,22 @@ mod system {
 
     /// A number that changes every few milliseconds, and is much cheaper to read than the time.
     pub(crate) fn epoch() -> u64 {
+        read_clock(libc::CLOCK_MONOTONIC_COARSE).as_nanos() as u64
+    }
+
+    /// The CPU time that the calling thread has used.
+    pub fn this_threads_time() -> Duration {
+        read_clock(libc::CLOCK_THREAD_CPUTIME_ID)
+    }
+
+    fn read_clock(clock: libc::clockid_t) -> Duration {
         // SAFETY: zeroes are a valid time, and the call writes only to it.
         let time = unsafe {
             let mut time: libc::timespec = std::mem::zeroed();
-            libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time);
+            libc::clock_gettime(clock, &mut time);
             time
         };
-        (time.tv_sec as u64) << 32 | time.tv_nsec as u64
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
     }
 }
 
@@ -169,5 +179,9 @@ mod system {
 
     pub(crate) fn epoch() -> u64 {
         0
+    }
+
+    pub fn this_threads_time() -> Duration {
+        Duration::ZERO
     }
 }

@@ -1,8 +1,9 @@
 //! The pool's threads: starting, pinning, moving and stopping them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use coreloom_abi::{CpuId, CpuSet, Error, Machine, Result};
 
@@ -69,7 +70,7 @@ impl Pool {
 
     /// Changes the limits and moves tenants, all at once. Running jobs follow at their next
     /// block. After an error, nothing has moved.
-    pub fn rearrange(&self, limits: &Limits, moves: Vec<(&Tenant, Layout)>) -> Result<()> {
+    pub fn rearrange(&self, limits: &Limits, moves: &[(Tenant, Layout)]) -> Result<()> {
         self.check_process()?;
         let mut staff = unpoisoned(self.0.staff.lock());
         let before = std::mem::replace(&mut staff.limits, Arc::new(limits.clone()));
@@ -83,8 +84,8 @@ impl Pool {
         }
         drop(staff);
         let streams = moves
-            .into_iter()
-            .map(|(t, layout)| (t.id(), t.adopt(layout)));
+            .iter()
+            .map(|(t, layout)| (t.id(), t.adopt(layout.clone())));
         let streams: Vec<_> = streams.collect();
         let mut dispatch = self.shared().lock();
         let now = dispatch.now;
@@ -109,6 +110,12 @@ impl Pool {
     /// How many threads it has.
     pub fn threads(&self) -> usize {
         unpoisoned(self.0.staff.lock()).threads.len()
+    }
+
+    /// The time that a worker has spent on jobs so far.
+    pub fn busy_time(&self, cpu: CpuId) -> Duration {
+        let worker = self.shared().workers.get(cpu.0 as usize);
+        Duration::from_nanos(worker.map_or(0, |worker| worker.busy.load(Relaxed)))
     }
 
     /// Frees the scratch memory of the workers that are not using it.

@@ -18,6 +18,8 @@ pub struct Worker {
     pub(crate) mailbox: CachePadded<Mailbox>,
     /// The last turn that its thread has read between blocks.
     pub(crate) seen: CachePadded<AtomicU64>,
+    /// The time that it, or a guest in its place, has spent on jobs.
+    pub(crate) busy: CachePadded<std::sync::atomic::AtomicU64>,
     scratch: CachePadded<std::sync::Mutex<Vec<Line>>>,
     pub(crate) thread: OnceLock<thread::Thread>,
 }
@@ -46,6 +48,7 @@ impl Worker {
             tier,
             mailbox: CachePadded::default(),
             seen: CachePadded::default(),
+            busy: CachePadded::default(),
             scratch: CachePadded::default(),
             thread: OnceLock::new(),
         }

@@ -192,6 +192,7 @@ impl<'a> Shift<'a> {
         let now = self.shared.clock.now();
         let since = std::mem::replace(&mut self.billed_at, now);
         self.slot.board.bill(shard, now - since);
+        self.worker.busy.fetch_add(now - since, Relaxed);
         now
     }
 

@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 use coreloom_abi::{CpuId, CpuSet, Loop, Priority, Result, Share, Tier};
 use crossbeam_utils::CachePadded;
 
-use crate::caller::{self, Launch};
+use crate::caller::Launch;
 use crate::policy::{JobId, JobKind, Split, Stream, Team, TenantId, Terms, Usage};
 use crate::sync::{MODELLED, unpoisoned};
-use crate::{Job, Limits, Pool, Signal, os};
+use crate::{Job, Limits, Pool, os};
 
 /// Answers how a loop is cut into blocks.
 pub type Splitter = dyn Fn(&Loop, &[Tier]) -> Result<Vec<Share>> + Send + Sync;
@@ -130,6 +130,10 @@ impl Tenant {
         &self.0.pool
     }
 
+    pub fn layout(&self) -> Layout {
+        self.placed().layout.clone()
+    }
+
     /// Starts a job, and returns at once.
     pub fn submit(&self, job: Box<dyn Job>, terms: Terms) -> Ticket {
         let mut dispatch = self.pool().shared().lock();
@@ -138,11 +142,13 @@ impl Tenant {
         Ticket { tenant, job }
     }
 
-    /// Starts a job and waits until `signal`, which this thread made, is set. If the thread is on
-    /// one of the tenant's CPUs and cannot leave them, it computes in that worker's place.
-    pub fn submit_and_wait(&self, job: Box<dyn Job>, terms: Terms, signal: &Signal) {
-        let launch = self.launch(job, terms);
-        caller::wait(self.pool().shared(), Some(launch), signal, None);
+    /// Starts a job for a thread that will [`Pool::wait`] for it next, and hands `started` the
+    /// ticket. If the thread is on one of the tenant's CPUs and cannot leave them, it computes in
+    /// that worker's place, and returns when the job ends or the worker is needed elsewhere.
+    pub fn submit_and_help(&self, job: Box<dyn Job>, terms: Terms, started: impl FnOnce(Ticket)) {
+        let tenant = self.clone();
+        let started = |job| started(Ticket { tenant, job });
+        (self.launch(job, terms)).start_as_guest(self.pool().shared(), started);
     }
 
     /// Keeps borrowers and lower priorities off a stream's CPUs until the result is dropped.

@@ -23,7 +23,7 @@ fn floating(slots: Option<usize>) -> Limits {
 
 fn floating_pool(workers: u32) -> Pool {
     let pool = Pool::new(Machine::flat(workers));
-    pool.rearrange(&floating(None), Vec::new()).unwrap();
+    pool.rearrange(&floating(None), &[]).unwrap();
     pool
 }
 
@@ -99,7 +99,8 @@ fn run(tenant: &Tenant, mut job: Box<Steps>, terms: Terms) {
         answer(outcome);
         set.set();
     });
-    tenant.submit_and_wait(job, terms, &signal);
+    tenant.submit_and_help(job, terms, drop);
+    tenant.pool().wait(&signal, None);
 }
 
 fn at(priority: Priority) -> Terms {
@@ -389,7 +390,7 @@ fn under_stress_every_unit_runs_once_and_every_job_ends_once() {
             outcomes.push((outcome, action == 0));
             if rng.u8(..10) == 0 {
                 let limits = floating(rng.bool().then(|| rng.usize(1..8)));
-                (pool.rearrange(&limits, vec![(tenant, draw(&mut rng))])).unwrap();
+                (pool.rearrange(&limits, &[(tenant.clone(), draw(&mut rng))])).unwrap();
             }
         }
         for (outcome, was_cancelled) in outcomes {

@@ -73,7 +73,7 @@ pub struct Allotment {
     /// The part of that which the `cpus` of its devices leave out.
     beyond_devices: CpuSet,
     /// Whether the very CPUs granted were asked for.
-    exact: bool,
+    pub exact: bool,
 }
 
 impl Allotment {

@@ -24,6 +24,11 @@ use crate::config::{Config, ConfigError, DeviceConfig, Environment, ModelConfig,
 use crate::placement::{Allotment, Placement, Solver};
 use crate::plugins::{Opened, Plugins, Registry, Role};
 
+pub(crate) use models::blame;
+
+/// Graphs that have been read, with their resolved files, by the `path` that a config gives.
+pub(crate) type Graphs = BTreeMap<PathBuf, (PathBuf, Arc<Graph>)>;
+
 /// Who gets what, and why. Cloning shares the graphs and the plugins.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -105,6 +110,17 @@ impl Plan {
         environment: &Environment,
         topology: &Topology,
     ) -> Result<Self, ConfigError> {
+        Self::with_graphs(config, plugins, environment, topology, &Graphs::new())
+    }
+
+    /// Like [`Plan::new`], but takes the `known` graphs in place of their files.
+    pub(crate) fn with_graphs(
+        config: &Config,
+        plugins: &Plugins,
+        environment: &Environment,
+        topology: &Topology,
+        known: &Graphs,
+    ) -> Result<Self, ConfigError> {
         // Every mistake that the text alone shows comes before the first download.
         let mut registry = Registry::new(config, plugins, environment)?;
         let mut solver = Solver::new(config, &mut registry, environment)?;
@@ -123,7 +139,7 @@ impl Plan {
             wanted.push((devices.of_model(&name, model)?, name, splitter));
         }
 
-        let models = models::load_all(config, wanted)?;
+        let models = models::load_all(config, wanted, known)?;
         for (name, model) in &models {
             let used = model.partitions.iter().flat_map(|part| &part.devices);
             let cpus = used.map(|device| (device.name.clone(), device.config.cpus.clone()));

@@ -9,7 +9,7 @@ use coreloom_abi::{Error, Hint, Result};
 use coreloom_graph::partition::{self, Candidate, Partition};
 use coreloom_graph::{Graph, Value};
 
-use super::{Device, ModelPlan, PartitionPlan};
+use super::{Device, Graphs, ModelPlan, PartitionPlan};
 use crate::config::{Config, ConfigError, ModelConfig};
 use crate::plugins::Opened;
 use crate::workload;
@@ -30,9 +30,13 @@ struct Loader {
 pub fn load_all(
     config: &Config,
     mut models: Vec<(Vec<Arc<Device>>, String, Opened)>,
+    known: &Graphs,
 ) -> Result<BTreeMap<String, ModelPlan>, ConfigError> {
     models.sort_by_key(|(_, name, _)| Reverse(config.models[name].priority));
-    let mut loader = Loader::default();
+    let mut loader = Loader {
+        graphs: known.values().cloned().collect(),
+        ..Loader::default()
+    };
     let mut plans = BTreeMap::new();
     for (devices, name, splitter) in models {
         let model = &config.models[&name];
@@ -42,7 +46,10 @@ pub fn load_all(
                 format!("model {name:?}: {error}"),
             )
         };
-        let (file, graph) = loader.graph(model).map_err(|error| fail("path", error))?;
+        let (file, graph) = match known.get(&model.path) {
+            Some(known) => known.clone(),
+            None => loader.graph(model).map_err(|error| fail("path", error))?,
+        };
         let input_shapes = input_shapes(&graph, model).map_err(|error| fail("shapes", error))?;
         let partitions = loader.split(&name, model, &file, &graph, &devices);
         let plan = ModelPlan {

@@ -1,0 +1,288 @@
+//! Carrying out a plan. All that can fail comes first, and changes nothing that requests see.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use coreloom_abi::{Priority, Tensor};
+
+use super::layouts::Layouts;
+use super::{Control, Current, Workshop, warm};
+use crate::config::ByteSize;
+use crate::execution::{Compiled, Deployment};
+use crate::loops::LoopPlace;
+use crate::serving::Station;
+use crate::{Error, ErrorKind, Plan, Result};
+
+/// A model that is compiled, and does not serve yet.
+struct Prepared {
+    station: Arc<Station>,
+    deployment: Arc<Deployment>,
+    load_time: Duration,
+    warm_up: Vec<Vec<Tensor<'static>>>,
+    is_new: bool,
+}
+
+impl Control {
+    /// `reading_time` is `None` if only the placement has changed.
+    pub(super) fn apply(
+        &self,
+        workshop: &mut Workshop,
+        plan: Plan,
+        reading_time: Option<Duration>,
+    ) -> Result<()> {
+        let before = self.current().plan.clone();
+        workshop
+            .claims
+            .hold(&[&plan.placement, &before.placement])?;
+        let applied = self.switch(workshop, Arc::new(plan), reading_time);
+        workshop.compiler.sweep();
+        workshop.stations.retain(|_, it| it.strong_count() > 0);
+        workshop.pools.retain(|_, it| it.strong_count() > 0);
+        workshop.claims.hold(&[&self.current().plan.placement])?;
+        applied
+    }
+
+    fn switch(
+        &self,
+        workshop: &mut Workshop,
+        plan: Arc<Plan>,
+        reading_time: Option<Duration>,
+    ) -> Result<()> {
+        let layouts = Layouts::new(&plan, workshop.planner.is_live);
+        let mut names: Vec<&String> = plan.models.keys().collect();
+        names.sort_by_key(|&name| Reverse(plan.models[name].config.priority));
+        let mut models = Vec::new();
+        for name in names {
+            let prepared = self.prepare(workshop, &plan, &layouts, name, reading_time);
+            models.push(prepared.map_err(|error| blame(&plan, name, error))?);
+        }
+        if reading_time.is_some() {
+            check_budget(&plan, &models)?;
+        }
+        let pools = plan.config.pools.keys();
+        let pools = pools.map(|name| {
+            Ok((
+                name.clone(),
+                self.place_for_loops(workshop, &layouts, name)?,
+            ))
+        });
+        let pools: BTreeMap<_, _> = pools.collect::<Result<_>>()?;
+        self.move_everyone(workshop, &plan, &layouts)?;
+
+        self.ledger.set_limit(plan.memory_bytes);
+        let stations = models.into_iter().map(Prepared::serve).collect();
+        self.publish(Current {
+            plan,
+            stations,
+            pools,
+        });
+        Ok(())
+    }
+
+    fn prepare(
+        &self,
+        workshop: &mut Workshop,
+        plan: &Plan,
+        layouts: &Layouts,
+        name: &str,
+        reading_time: Option<Duration>,
+    ) -> Result<Prepared> {
+        let (start, model) = (Instant::now(), &plan.models[name]);
+        if let Some(mixing) =
+            (model.config.batch.and(reading_time)).and_then(|_| model.graph.row_mixing())
+        {
+            let message = format!("model {name:?} cannot be batched: {mixing}");
+            return Err(plan
+                .config
+                .error_at(&["models", name, "batch"], message)
+                .into());
+        }
+        let station = workshop.stations.get(name).and_then(Weak::upgrade);
+        let station = station.unwrap_or_else(|| Station::new(name, &self.pool, &self.timer));
+        (workshop.stations).insert(name.to_owned(), Arc::downgrade(&station));
+
+        let mut compiled = Vec::new();
+        for part in model.partitions.iter() {
+            let on_each = part.devices.iter().map(|device| {
+                let layout = || layouts.of_model(name, &device.name);
+                station.tenancy.enrol(&device.name, layout)?;
+                let class = layouts.engine_class(name, &device.name);
+                workshop.compiler.compile(plan, name, part, device, class)
+            });
+            compiled.push(on_each.collect::<Result<_>>()?);
+        }
+        let (allotment, tenants) = (&plan.placement.models[name], station.tenancy.tenants());
+        let books = (self.ledger.clone(), station.meter.clone());
+        let deployment = Arc::new(Deployment::new(model, allotment, compiled, &tenants, books));
+
+        let before = station.current().ok();
+        let is_new = before.is_none();
+        let kept = before.filter(|(old, _)| reading_time.is_none() || is_same(old, &deployment));
+        let (load_time, warm_up) = match kept {
+            Some((_, load_time)) => (load_time, Vec::new()),
+            None => {
+                let time = reading_time.unwrap_or_default() + start.elapsed();
+                (time, warm::inputs(&deployment)?)
+            }
+        };
+        Ok(Prepared {
+            station,
+            deployment,
+            load_time,
+            warm_up,
+            is_new,
+        })
+    }
+
+    fn place_for_loops(
+        &self,
+        workshop: &mut Workshop,
+        layouts: &Layouts,
+        name: &str,
+    ) -> Result<Arc<LoopPlace>> {
+        if let Some(place) = workshop.pools.get(name).and_then(Weak::upgrade) {
+            return Ok(place);
+        }
+        let place = Arc::new(LoopPlace {
+            name: name.to_owned(),
+            tenant: self.pool.tenant(layouts.of_pool(name))?,
+            is_loaded: AtomicBool::new(false),
+        });
+        workshop
+            .pools
+            .insert(name.to_owned(), Arc::downgrade(&place));
+        Ok(place)
+    }
+
+    /// Gives every tenant its new workers, all at once.
+    fn move_everyone(&self, workshop: &Workshop, plan: &Plan, layouts: &Layouts) -> Result<()> {
+        let mut moves = Vec::new();
+        for station in workshop.stations.values().filter_map(Weak::upgrade) {
+            for (device, tenant) in station.tenancy.tenants() {
+                let layout = match plan.models.contains_key(&station.name) {
+                    true => layouts.of_model(&station.name, &device),
+                    false => layouts.of_leaver(tenant.layout()),
+                };
+                moves.push((tenant, layout));
+            }
+        }
+        for place in workshop.pools.values().filter_map(Weak::upgrade) {
+            let layout = match plan.config.pools.contains_key(&place.name) {
+                true => layouts.of_pool(&place.name),
+                false => layouts.of_leaver(place.tenant.layout()),
+            };
+            moves.push((place.tenant.clone(), layout));
+        }
+        Ok(self.pool.rearrange(&layouts.limits(), &moves)?)
+    }
+
+    fn publish(&self, next: Current) {
+        let next = Arc::new(next);
+        for place in next.pools.values() {
+            place.is_loaded.store(true, Relaxed);
+        }
+        let mut current = self.current.write().unwrap_or_else(PoisonError::into_inner);
+        let before = std::mem::replace(&mut *current, next.clone());
+        drop(current);
+        for (name, place) in &before.pools {
+            place
+                .is_loaded
+                .store(next.pools.contains_key(name), Relaxed);
+        }
+        for (name, station) in &before.stations {
+            if !next.stations.contains_key(name) {
+                station.deploy(None);
+            }
+        }
+    }
+}
+
+impl Prepared {
+    fn serve(self) -> (String, Arc<Station>) {
+        let (station, mut load_time) = (self.station, self.load_time);
+        if !self.warm_up.is_empty() {
+            let start = Instant::now();
+            warm::up(&station, &self.deployment, self.warm_up);
+            load_time += start.elapsed();
+        }
+        if self.is_new {
+            station.reset_statistics();
+        }
+        station.deploy(Some((self.deployment, load_time)));
+        (station.name.clone(), station)
+    }
+}
+
+/// Whether the new one needs no warming up, since the old one has done that.
+fn is_same(old: &Deployment, new: &Deployment) -> bool {
+    let parts =
+        |it: &Deployment| Vec::from_iter(it.sites().map(|site| Arc::as_ptr(&site.compiled)));
+    let (was, is) = (&old.config, &new.config);
+    parts(old) == parts(new) && (&was.shapes, &was.samples) == (&is.shapes, &is.samples)
+}
+
+/// Points at the model in the config, unless the error already does.
+fn blame(plan: &Plan, name: &str, error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Config => error,
+        kind => Error::new(
+            kind,
+            plan.config
+                .error_at(&["models", name], error.of_model(name)),
+        ),
+    }
+}
+
+/// Refuses weights that would leave a more urgent model no room for a request of its `shapes`.
+/// `models` has the most urgent first.
+fn check_budget(plan: &Plan, models: &[Prepared]) -> Result<()> {
+    let Some(limit) = plan.memory_bytes else {
+        return Ok(());
+    };
+    let priority = |model: &Prepared| model.deployment.config.priority;
+    let lowest = models.last().map_or(Priority::Low, priority);
+    let (mut counted, mut weights) = (HashSet::<*const Compiled>::new(), 0);
+    let mut room: Option<(u64, &str)> = None;
+    for equals in models.chunk_by(|a, b| priority(a) == priority(b)) {
+        for model in equals {
+            let parts = model.deployment.sites().map(|site| &site.compiled);
+            let unseen = parts.filter(|part| counted.insert(Arc::as_ptr(part)));
+            weights += unseen.map(|part| part.weight_bytes()).sum::<u64>();
+            if weights + room.map_or(0, |(bytes, _)| bytes) > limit {
+                let error = over_budget(weights, limit, room);
+                return Err(blame(plan, &model.station.name, error));
+            }
+        }
+        let urgent = equals.iter().filter(|model| priority(model) > lowest);
+        let needs = urgent.filter_map(|model| {
+            let name = model.station.name.as_str();
+            Some((working_bytes(plan, name)?, name))
+        });
+        // What does not fit anyway is no fault of those that follow.
+        room = needs
+            .filter(|(bytes, _)| *bytes <= limit - weights)
+            .chain(room)
+            .max();
+    }
+    Ok(())
+}
+
+fn working_bytes(plan: &Plan, name: &str) -> Option<u64> {
+    let model = Some(&plan.models[name]).filter(|model| !model.config.shapes.is_empty())?;
+    let parts = plan.describe(name, model.input_shapes.as_ref()?).ok()?;
+    parts.iter().flatten().map(|part| part.working_bytes).max()
+}
+
+fn over_budget(weights: u64, limit: u64, room: Option<(u64, &str)>) -> Error {
+    let (weights, limit) = (ByteSize(weights), ByteSize(limit));
+    let mut message = format!("with it, weights take {weights} of the memory budget of {limit}");
+    if let Some((bytes, name)) = room {
+        let bytes = ByteSize(bytes);
+        message += &format!(", and a request of the more urgent {name:?} needs {bytes} more");
+    }
+    Error::new(ErrorKind::OutOfMemory, message)
+}

@@ -1,0 +1,22 @@
+//! Running one request on a model's compiled partitions.
+//!
+//! A `Deployment` is a model as compiled and placed at one time. A `Flight` is one request, or one
+//! batch, on its way through that deployment's stages. A stage on a step device becomes a job for
+//! the workers (`steps`); one on an engine is entered from a `door`'s threads (`engine`).
+
+mod compiled;
+mod deployment;
+mod door;
+mod engine;
+mod flight;
+mod memory;
+mod meter;
+mod signature;
+mod steps;
+
+pub use compiled::{Compiled, Compiler};
+pub use deployment::{Deployment, Site};
+pub use flight::Flight;
+pub use memory::{Ledger, MemoryUse};
+pub use meter::{Block, Detail, Meter, Recording};
+pub use signature::{Input, Signature};

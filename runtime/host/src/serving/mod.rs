@@ -1,0 +1,19 @@
+//! From a caller's request to its answer: the handles, the queue behind them, and the figures.
+//!
+//! A [`Model`] is a handle on a `Station`, which lives through reloads. The station drives the
+//! model's [`crate::queue::Line`] with the real clock, and starts flights on its deployment.
+
+mod answer;
+mod model;
+mod outputs;
+mod station;
+mod statistics;
+mod timer;
+mod waiting;
+
+pub use answer::Request;
+pub use model::{Model, Options, Properties};
+pub use outputs::{Outputs, Timing};
+pub use station::Station;
+pub use statistics::Statistics;
+pub use timer::Timer;

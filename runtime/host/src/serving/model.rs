@@ -1,0 +1,196 @@
+//! The handle through which a model is run.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use coreloom_abi::{Priority, Tensor};
+use coreloom_graph::Value;
+use coreloom_pool::Pool;
+
+use super::answer::Call;
+use super::waiting::Waiting;
+use super::{Outputs, Request, Station, Statistics};
+use crate::config::ModelConfig;
+use crate::execution::{Detail, Input, Recording};
+use crate::npy::Arrays;
+use crate::{Host, Result, queue, workload};
+
+/// One of a host's models. Cloning is cheap, any number of threads may use it at once, and it
+/// follows reloads. It keeps its host alive.
+#[derive(Clone)]
+pub struct Model {
+    pub(super) station: Arc<Station>,
+    host: Host,
+}
+
+/// What one request wants otherwise than its model's config.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Options {
+    pub(super) priority: Option<Priority>,
+    pub(super) deadline: Option<Duration>,
+    pub(super) outputs: Option<Vec<String>>,
+    pub(super) submitted_at: Option<Instant>,
+}
+
+impl Options {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.priority = Some(priority);
+        self
+    }
+
+    /// It is late once this long has passed since its submission.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.deadline = Some(deadline);
+        self
+    }
+
+    /// Only these outputs, in this order.
+    pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.outputs = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Counts its deadline and its latency from an earlier moment, such as when it reached a server.
+    pub fn submitted_at(mut self, moment: Instant) -> Self {
+        self.submitted_at = Some(moment);
+        self
+    }
+}
+
+/// What a model is at present.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Properties {
+    pub name: String,
+    /// Each has a `name`, a `dtype()` and a `shape`, and displays as `float32[batch, 3]`.
+    pub inputs: Vec<Value>,
+    pub outputs: Vec<Value>,
+    /// The config in force.
+    pub config: ModelConfig,
+    pub execution_devices: Vec<String>,
+    /// How many requests in flight keep it busy.
+    pub optimal_requests: usize,
+    /// From opening the files until it was ready, warming up included.
+    pub load_time: Duration,
+}
+
+impl Model {
+    pub(crate) fn new(host: Host, station: Arc<Station>) -> Self {
+        Self { station, host }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.station.name
+    }
+
+    /// Runs one request and waits for its outputs. The inputs are not copied.
+    pub fn run<'a>(&self, inputs: impl IntoIterator<Item = impl Input<'a>>) -> Result<Outputs> {
+        self.run_with(inputs, &Options::new())
+    }
+
+    pub fn run_with<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = impl Input<'a>>,
+        options: &Options,
+    ) -> Result<Outputs> {
+        // SAFETY: nobody has a handle to cancel this request, so its answer comes only when its
+        // inputs are no longer read, and we do not return before that.
+        let lend = |tensor: Tensor<'a>| unsafe { tensor.assume_static() };
+        let call = self.enter(inputs, options, lend, true)?;
+        call.wait_and_take(&self.station.tenancy.pool)
+    }
+
+    /// Queues one request, and returns at once unless the queue is full under `when_full: Wait`.
+    /// Inputs that borrow their elements are copied.
+    pub fn submit<'a>(&self, inputs: impl IntoIterator<Item = impl Input<'a>>) -> Result<Request> {
+        self.submit_with(inputs, &Options::new())
+    }
+
+    pub fn submit_with<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = impl Input<'a>>,
+        options: &Options,
+    ) -> Result<Request> {
+        let call = self.enter(inputs, options, Tensor::into_owned, false)?;
+        let model = self.clone();
+        Ok(Request { model, call })
+    }
+
+    pub fn properties(&self) -> Result<Properties> {
+        let (deployment, load_time) = self.station()?.current()?;
+        Ok(Properties {
+            name: self.name().to_owned(),
+            inputs: deployment.signature.inputs.clone(),
+            outputs: deployment.signature.outputs.clone(),
+            config: deployment.config.clone(),
+            execution_devices: deployment.devices(),
+            optimal_requests: queue::optimal_requests(&deployment.config, deployment.lanes),
+            load_time,
+        })
+    }
+
+    /// At least one set of inputs: its config's `samples`, or else one generated from its `shapes`.
+    pub fn sample_inputs(&self) -> Result<Vec<Arrays>> {
+        let (deployment, _) = self.station()?.current()?;
+        let inputs = workload::sample_inputs(&deployment.signature.inputs, &deployment.config);
+        inputs.map_err(|error| crate::Error::from(error).of_model(self.name()))
+    }
+
+    pub fn statistics(&self) -> Result<Statistics> {
+        Ok(self.station()?.statistics())
+    }
+
+    pub fn reset_statistics(&self) {
+        _ = self.station().map(Station::reset_statistics);
+    }
+
+    /// Starts to time the steps of the requests that start from now on.
+    pub fn record(&self, detail: Detail) {
+        _ = self.station().map(|station| station.meter.record(detail));
+    }
+
+    /// Stops that, and returns what was recorded.
+    pub fn take_recording(&self) -> Recording {
+        let taken = self.station().map(|station| station.meter.take_recording());
+        taken.unwrap_or_default()
+    }
+
+    /// The pool, unless this is a forked child, which must take none of the host's locks.
+    pub(super) fn pool(&self) -> Result<&Pool> {
+        Ok(&self.host.control()?.pool)
+    }
+
+    fn station(&self) -> Result<&Station> {
+        self.pool().map(|_| &*self.station)
+    }
+
+    fn enter<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = impl Input<'a>>,
+        options: &Options,
+        keep: impl FnMut(Tensor<'a>) -> Tensor<'static>,
+        will_wait: bool,
+    ) -> Result<Arc<Call>> {
+        let (pool, call) = (self.pool()?, Arc::new(Call::default()));
+        let (deployment, _) = self.station.current()?;
+        let entry = deployment.signature.arrange(inputs).and_then(|inputs| {
+            let inputs = inputs.into_iter().map(keep).collect();
+            Waiting::entry(pool, deployment, inputs, options, call.clone())
+        });
+        let entry = entry.map_err(|error| self.station.reject(error))?;
+        self.station.submit(entry, will_wait)?;
+        Ok(call)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Model").field(&self.name()).finish()
+    }
+}

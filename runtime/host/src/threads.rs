@@ -1,0 +1,49 @@
+//! The host's own threads, which keep to given CPUs, and the locks that they share.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Builder, JoinHandle};
+
+use coreloom_abi::CpuSet;
+use coreloom_pool::os;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Plugins run here, and may expect as much as a main thread has.
+const STACK_BYTES: usize = 8 << 20;
+
+/// No plugin or application code runs halfway through a change to what these locks guard.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Starts a thread, which inherits this one's CPUs and scheduling class.
+pub fn spawn(name: &str, main: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    builder(name).spawn(main).map_err(cannot_start)
+}
+
+/// Does `work` on a thread of its own that keeps to `cpus`. The caller's thread is never changed.
+pub fn on_cpus<T: Send>(cpus: &CpuSet, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    thread::scope(|scope| {
+        let confined = || {
+            confine(cpus);
+            work()
+        };
+        let thread = builder("coreloom-load").spawn_scoped(scope, confined);
+        let ended = thread.map_err(cannot_start)?.join();
+        ended.unwrap_or_else(|payload| std::panic::resume_unwind(payload))
+    })
+}
+
+pub fn confine(cpus: &CpuSet) {
+    if let Err(error) = os::confine_this_thread(cpus) {
+        tracing::warn!("a thread of the host cannot be kept to the CPUs {cpus}: {error}");
+    }
+}
+
+fn builder(name: &str) -> Builder {
+    Builder::new().name(name.into()).stack_size(STACK_BYTES)
+}
+
+fn cannot_start(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Failed, format!("cannot start a thread: {error}"))
+}
