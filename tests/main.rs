@@ -7,6 +7,7 @@ pub mod support;
 
 mod command;
 mod config;
+mod library;
 #[cfg(target_os = "linux")]
 mod manual;
 mod placement;

@@ -131,7 +131,11 @@ impl Signature {
 
 fn unknown(what: &str, name: &str, declared: &[Value]) -> Error {
     let names: Vec<&str> = declared.iter().map(|value| value.name.as_str()).collect();
-    invalid(options::unknown(what, name, &names))
+    let mut message = options::unknown(what, name, &names);
+    if message.ends_with('?') && names.len() > 1 {
+        message += &format!(" The {what}s are `{}`", names.join("`, `"));
+    }
+    invalid(message)
 }
 
 fn check(declared: &Value, tensor: &Tensor<'_>) -> Result<()> {
