@@ -21,7 +21,15 @@ pub enum Unary {
     GeluTanh,
     Erf,
     Exp,
+    Log,
     Sqrt,
+    /// `gamma * x`, with `alpha * (e^x - 1)` for `x` below zero.
+    Elu {
+        alpha: f32,
+        gamma: f32,
+    },
+    Softplus,
+    Mish,
 }
 
 impl Unary {
@@ -118,7 +126,11 @@ impl Kernel for Map {
             Unary::GeluTanh => each!(|x| math::gelu_tanh(x)),
             Unary::Erf => each!(|x| math::erf(x)),
             Unary::Exp => each!(|x| math::exp(x)),
+            Unary::Log => each!(|x| math::log(x)),
             Unary::Sqrt => each!(|x| x.sqrt()),
+            Unary::Elu { alpha, gamma } => each!(|x| math::elu(x, alpha).mul(x.of(gamma))),
+            Unary::Softplus => each!(|x| math::softplus(x)),
+            Unary::Mish => each!(|x| math::mish(x)),
         }
     }
 }
@@ -161,11 +173,17 @@ mod tests {
             }
             Unary::Erf => erf(x),
             Unary::Exp => x.exp(),
+            Unary::Log => x.ln(),
             Unary::Sqrt => x.sqrt(),
+            Unary::Elu { alpha, gamma } => {
+                gamma as f64 * (x.max(0.0) + alpha as f64 * x.min(0.0).exp_m1())
+            }
+            Unary::Softplus => x.exp().ln_1p(),
+            Unary::Mish => x * x.exp().ln_1p().tanh(),
         }
     }
 
-    const ALL: [Unary; 12] = {
+    const ALL: [Unary; 16] = {
         use Unary::*;
         [
             Clamp(-1.0, 2.0),
@@ -179,14 +197,21 @@ mod tests {
             GeluTanh,
             Erf,
             Exp,
+            Log,
             Sqrt,
+            Elu {
+                alpha: 1.7,
+                gamma: 1.1,
+            },
+            Softplus,
+            Mish,
         ]
     };
 
     #[test]
     fn unary_functions_match_their_definitions() {
         let mut inputs: Vec<f32> = (-1500..=1500).map(|i| i as f32 / 173.0).collect();
-        inputs.extend([-100.0, -87.5, -40.0, 1e-20, 30.0, 87.9, 88.7]);
+        inputs.extend([-100.0, -87.5, -40.0, 1e-42, 1e-20, 30.0, 87.9, 88.7]);
         for (kernels, function) in Kernels::available().flat_map(|k| ALL.map(|f| (k, f))) {
             let mut outputs = vec![0.0; inputs.len()];
             kernels.unary(function, &inputs, &mut outputs);
@@ -194,7 +219,7 @@ mod tests {
                 let expected = reference(function, x.into());
                 let close = (y as f64 - expected).abs() <= 5e-7 * expected.abs().max(1.0);
                 assert!(
-                    close || y.is_nan() && expected.is_nan(),
+                    close || y as f64 == expected || y.is_nan() && expected.is_nan(),
                     "{kernels:?} {function:?}({x}) = {y}"
                 );
             }

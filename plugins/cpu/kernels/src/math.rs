@@ -1,6 +1,6 @@
 //! Transcendental functions of vectors. The polynomials are minimax fits, highest power first.
 
-use std::f32::consts::{LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E, SQRT_2};
 
 use crate::vector::Vector;
 
@@ -18,7 +18,7 @@ fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
 pub fn exp_of_small<V: Vector>(x: V) -> V {
     const SMALLEST: f32 = -87.0;
     // ln 2 in two parts, of which the first multiplies exactly.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.1219444e-4];
+    const PARTS: [f32; 2] = [355.0 / 512.0, -2.1219444e-4];
     const TAIL: [f32; 7] = [
         0.0013950488,
         0.008368888,
@@ -30,7 +30,7 @@ pub fn exp_of_small<V: Vector>(x: V) -> V {
     ];
     let bounded = x.at_least(x.of(SMALLEST));
     let twos = bounded.mul(x.of(LOG2_E)).round();
-    let rest = twos.mul_add(x.of(-LN_2[1]), twos.mul_add(x.of(-LN_2[0]), bounded));
+    let rest = twos.mul_add(x.of(-PARTS[1]), twos.mul_add(x.of(-PARTS[0]), bounded));
     let result = polynomial(rest, TAIL).mul(twos.power_of_two());
     x.if_less(x.of(SMALLEST), x.of(0.0), result)
 }
@@ -64,6 +64,72 @@ pub fn tanh<V: Vector>(x: V) -> V {
     let small = exp_of_small(size.mul(x.of(-2.0)));
     let far = with_sign_of(x, one.sub(small).div(one.add(small)));
     size.if_less(x.of(0.625), x.mul(polynomial(x.mul(x), NEAR_ZERO)), far)
+}
+
+/// `ln(1 + x)` for `x` from -0.5 to 1, by the series of `2 atanh(x / (2 + x))`.
+#[inline(always)]
+fn log_of_one_plus<V: Vector>(x: V) -> V {
+    const SERIES: [f32; 7] = [
+        2.0 / 13.0,
+        2.0 / 11.0,
+        2.0 / 9.0,
+        2.0 / 7.0,
+        2.0 / 5.0,
+        2.0 / 3.0,
+        2.0,
+    ];
+    let ratio = x.div(x.add(x.of(2.0)));
+    ratio.mul(polynomial(ratio.mul(ratio), SERIES))
+}
+
+#[inline(always)]
+pub fn log<V: Vector>(x: V) -> V {
+    let (zero, least, infinity) = (x.of(0.0), x.of(f32::MIN_POSITIVE), x.of(f32::INFINITY));
+    let normal = x.if_less(least, x.mul(x.of((1 << 23) as f32)), x);
+    // Each lane is a power of two times a factor near 1. The compiler keeps these in registers.
+    let (mut factors, mut twos) = ([0f32; 16], [0f32; 16]);
+    // SAFETY: no vector has more than 16 lanes.
+    let (factor, twos) = unsafe {
+        normal.store(factors.as_mut_ptr());
+        for (factor, twos) in factors.iter_mut().zip(&mut twos).take(V::LANES) {
+            let power = factor.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
+            (*factor, *twos) = (
+                f32::from_bits(factor.to_bits().wrapping_sub((power << 23) as u32)),
+                power as f32,
+            );
+        }
+        (V::load(factors.as_ptr()), V::load(twos.as_ptr()))
+    };
+    let twos = twos.sub(x.if_less(least, x.of(23.0), zero));
+    let finite = twos.mul_add(x.of(LN_2), log_of_one_plus(factor.sub(x.of(1.0))));
+    let not_positive = x.if_less(zero, x.of(f32::NAN), x.sub(infinity));
+    zero.if_less(x, x.if_less(infinity, finite, x), not_positive)
+}
+
+#[inline(always)]
+pub fn elu<V: Vector>(x: V, alpha: f32) -> V {
+    // This form of `e^x - 1` does not cancel near zero.
+    let half = tanh(x.mul(x.of(0.5)));
+    x.if_less(
+        x.of(0.0),
+        half.mul(x.of(2.0 * alpha)).div(x.of(1.0).sub(half)),
+        x,
+    )
+}
+
+#[inline(always)]
+pub fn softplus<V: Vector>(x: V) -> V {
+    let zero = x.of(0.0);
+    x.at_least(zero)
+        .add(log_of_one_plus(exp_of_small(zero.sub(x.abs()))))
+}
+
+/// `x * tanh(softplus(x))`, which is a ratio of polynomials in `e^x`.
+#[inline(always)]
+pub fn mish<V: Vector>(x: V) -> V {
+    let (power, two) = (exp_of_small(x.at_most(x.of(20.0))), x.of(2.0));
+    let top = power.mul(power.add(two));
+    x.mul(top.div(top.add(two)))
 }
 
 /// Past this, the normal distribution's tail is below 1e-9.

@@ -47,6 +47,17 @@ pub fn activation(graph: &Graph, node: &Node) -> Option<Unary> {
         },
         ("", "Erf") => Unary::Erf,
         ("", "Exp") => Unary::Exp,
+        ("", "Log") => Unary::Log,
+        ("", "Elu") => Unary::Elu {
+            alpha: float("alpha", 1.0)?,
+            gamma: 1.0,
+        },
+        ("", "Selu") => Unary::Elu {
+            alpha: float("alpha", 1.673_263_2)?,
+            gamma: float("gamma", 1.050_701)?,
+        },
+        ("", "Softplus") => Unary::Softplus,
+        ("", "Mish") => Unary::Mish,
         ("", "Sqrt") => Unary::Sqrt,
         _ => return None,
     })

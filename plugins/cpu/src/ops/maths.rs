@@ -1,6 +1,6 @@
 //! Operators that apply a function to each element of one tensor.
 
-use coreloom_abi::{DType, Result};
+use coreloom_abi::{DType, Error, Result};
 use coreloom_graph::Node;
 
 use super::args::{refuse_if, single};
@@ -15,9 +15,14 @@ pub fn build(site: &mut Site<'_>) -> Result<Option<Operator>> {
         return single(move |planner, inputs| elementwise::unary(planner, function, inputs.at(0)?))
             .map(Some);
     }
-    let node = site.node;
+    let (node, single_precision) = (site.node, site.dtype(0) == Ok(DType::F32));
     let (formula, output) = match node.op.as_str() {
         "Clip" => return arithmetic::clip(site).map(Some),
+        "Elu" | "Gelu" | "HardSigmoid" | "HardSwish" | "LeakyRelu" | "Mish" | "Selu"
+        | "Softplus" | "Swish" | "Erf" => {
+            site.require_all(1, DType::F32)?;
+            return Err(Error::new("an attribute is not valid"));
+        }
         "Abs" | "Neg" | "Sign" | "Relu" => {
             let dtype = site.dtype(0)?;
             (with_lane!(dtype, L => of_any_number::<L>(&node.op)), dtype)
@@ -32,9 +37,9 @@ pub fn build(site: &mut Site<'_>) -> Result<Option<Operator>> {
             with_lane!(site.dtype(0)?, L => classify::<L>(node)?),
             DType::Bool,
         ),
-        "Reciprocal" if site.dtype(0)? == DType::F32 => {
-            (Formula::unary(40, f32::recip), DType::F32)
-        }
+        "Reciprocal" if single_precision => (Formula::unary(40, f32::recip), DType::F32),
+        "Sin" if single_precision => (Formula::unary(400, f32::sin), DType::F32),
+        "Cos" if single_precision => (Formula::unary(400, f32::cos), DType::F32),
         _ => {
             let Some(formula) = of_floats(node)? else {
                 return Ok(None);
@@ -76,9 +81,6 @@ fn classify<L: Lane>(node: &Node) -> Result<Formula> {
 
 /// The functions that have no vector kernel, or none for this type. They are computed in `f64`.
 fn of_floats(node: &Node) -> Result<Option<Formula>> {
-    fn softplus(x: f64) -> f64 {
-        x.max(0.0) + (-x.abs()).exp().ln_1p()
-    }
     let float = |name, default| node.float_or(name, default).map(f64::from);
     let function: Box<dyn Fn(f64) -> f64 + Send + Sync> = match node.op.as_str() {
         "Acos" => Box::new(f64::acos),
@@ -95,21 +97,15 @@ fn of_floats(node: &Node) -> Result<Option<Formula>> {
         "Floor" => Box::new(f64::floor),
         "Log" => Box::new(f64::ln),
         "Log1p" => Box::new(f64::ln_1p),
-        "Mish" => Box::new(|x| x * softplus(x).tanh()),
         "Reciprocal" => Box::new(f64::recip),
         "Round" => Box::new(f64::round_ties_even),
         "Sigmoid" => Box::new(|x| 1.0 / (1.0 + (-x).exp())),
         "Sin" => Box::new(f64::sin),
         "Sinh" => Box::new(f64::sinh),
-        "Softplus" => Box::new(softplus),
         "Softsign" => Box::new(|x| x / (1.0 + x.abs())),
         "Sqrt" => Box::new(f64::sqrt),
         "Tan" => Box::new(f64::tan),
         "Tanh" => Box::new(f64::tanh),
-        "Elu" => {
-            let alpha = float("alpha", 1.0)?;
-            Box::new(move |x| if x < 0.0 { alpha * x.exp_m1() } else { x })
-        }
         "Celu" => {
             let alpha = float("alpha", 1.0)?;
             Box::new(move |x| {
@@ -119,10 +115,6 @@ fn of_floats(node: &Node) -> Result<Option<Formula>> {
                     x
                 }
             })
-        }
-        "Selu" => {
-            let (alpha, gamma) = (float("alpha", 1.673_263_2)?, float("gamma", 1.050_701)?);
-            Box::new(move |x| gamma * if x < 0.0 { alpha * x.exp_m1() } else { x })
         }
         "ThresholdedRelu" => {
             let alpha = float("alpha", 1.0)?;

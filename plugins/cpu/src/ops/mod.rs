@@ -9,6 +9,7 @@ mod arithmetic;
 mod attention;
 mod concat;
 mod conv;
+mod einsum;
 pub mod elementwise;
 mod formula;
 pub mod fused;
@@ -21,6 +22,7 @@ mod maths;
 pub mod matmul;
 mod norm;
 mod pool;
+mod recurrent;
 mod reduce;
 mod reshape;
 mod resize;
@@ -52,7 +54,7 @@ pub fn build(site: &mut Site<'_>) -> Result<Operator> {
         (DOMAIN, "Projections") => matmul::projections(site),
         (DOMAIN, "DynamicMatMul" | "DynamicProjections") => integer::dynamic_matmul(site),
         ("", _) => standard::build(site),
-        _ => Err(Error::new("the operator is not implemented")),
+        _ => Err(standard::not_implemented()),
     }
 }
 

@@ -198,7 +198,10 @@ fn shifted_log_sum(planner: &mut Planner, input: &View, axes: &[usize]) -> Resul
 }
 
 fn log(planner: &mut Planner, x: &View) -> Result<View> {
-    Formula::unary(800, f64::ln).apply(planner, &[x], x.dtype)
+    match x.dtype {
+        DType::F32 => elementwise::unary(planner, Unary::Log, x),
+        dtype => Formula::unary(800, f64::ln).apply(planner, &[x], dtype),
+    }
 }
 
 type Reducer = fn(&mut Planner, &View, &[usize]) -> Result<View>;

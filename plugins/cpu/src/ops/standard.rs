@@ -5,8 +5,8 @@ use coreloom_kernels::Binary;
 
 use super::args::refuse_if;
 use super::{
-    Site, arithmetic, concat, gather, generate, linear, maths, norm, pool, reduce, reshape, resize,
-    rotary, scan, scatter, search, softmax,
+    Site, arithmetic, concat, einsum, gather, generate, linear, maths, norm, pool, recurrent,
+    reduce, reshape, resize, rotary, scan, scatter, search, softmax,
 };
 use crate::plan::Operator;
 
@@ -108,6 +108,8 @@ pub fn build(site: &mut Site<'_>) -> Result<Operator> {
 
         "QuantizeLinear" => linear::quantize(site),
         "DequantizeLinear" => linear::dequantize(site),
+        "Einsum" => einsum::einsum(site),
+        "LSTM" | "GRU" | "RNN" => recurrent::recurrent(site),
         "RotaryEmbedding" => rotary::rotary_embedding(site),
 
         _ => maths::build(site)?.ok_or_else(not_implemented),
