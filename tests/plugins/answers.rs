@@ -6,7 +6,7 @@ use std::time::Duration;
 use coreloom::config::Environment;
 use coreloom::placement::Moment;
 use coreloom::plugins::Plugins;
-use coreloom::{Config, ConfigError, CpuId, CpuSet, Plan};
+use coreloom::{Config, ConfigError, CpuId, CpuSet, Host, Plan, Setup};
 use coreloom_abi::import::Library;
 use coreloom_abi::{
     Error, Grant, Hold, Load, Loop, PlaceAnswer, PlaceRequest, Placer, Plugin, Result, Share,
@@ -14,6 +14,7 @@ use coreloom_abi::{
 };
 use serde::Deserialize;
 
+use crate::models::{classifier, noise};
 use crate::placement::{config_text, machine, stand_in};
 use crate::support::{Folder, assert_mentions};
 
@@ -35,6 +36,8 @@ enum Fault {
     Panic,
     Fail,
     NoAnswer,
+    /// Only for loops cheaper than the one that a plan tries.
+    EmptySmallBlocks,
 }
 
 impl Puppet {
@@ -87,8 +90,10 @@ impl Placer for Puppet {
 }
 
 impl Splitter for Puppet {
-    fn split(&self, _: &Loop, tiers: &[Tier]) -> Result<Vec<Share>> {
-        self.answer(vec![Share::new(self.workers, self.block); tiers.len()])
+    fn split(&self, work: &Loop, tiers: &[Tier]) -> Result<Vec<Share>> {
+        let is_empty = self.fault == Some(Fault::EmptySmallBlocks) && work.flops < 100_000_000;
+        let block = if is_empty { 0 } else { self.block };
+        self.answer(vec![Share::new(self.workers, block); tiers.len()])
     }
 }
 
@@ -187,4 +192,28 @@ fn a_placer_that_asks_again_is_told_the_time_its_last_answer_and_the_load() {
         .rebalance(&plan.topology.machine(), first, &moment);
     let told = r#"at 61s, had "2", 7 queued, p99 3ms, use [(CpuId(2), 0.5)]"#;
     assert_mentions(&next.unwrap().models["a"].reasons[0], &[told]);
+}
+
+#[test]
+fn an_illegal_split_fails_the_request_that_meets_it_and_the_host_goes_on() {
+    let models = [
+        (
+            "bad",
+            "split: Puppet(workers: 8, block: 1, fault: EmptySmallBlocks)",
+        ),
+        ("good", "split: Puppet(workers: 8, block: 1)"),
+    ];
+    let folder = Folder::new();
+    folder.write("m.onnx", classifier());
+    let config = Config::from_file(folder.write("host.ron", config_text("", &models)));
+    let mut setup = Setup::new(plugins());
+    setup.topology = Some(machine("rk3588"));
+    let host = Host::with_setup(config.unwrap(), setup).unwrap();
+    let image = noise(1, &[1, 3, 32, 32], 1.0);
+    let run = |name| host.model(name).unwrap().run([("image", &image)]);
+    assert_mentions(
+        &run("bad").unwrap_err().to_string(),
+        &["Puppet", "empty blocks"],
+    );
+    assert_eq!(run("good").unwrap()[0].shape(), [1, 10]);
 }

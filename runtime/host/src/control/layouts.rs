@@ -101,11 +101,7 @@ impl<'a> Layouts<'a> {
         priority: Priority,
     ) -> Layout {
         let splitter = splitter.clone();
-        let split = move |work: &_, tiers: &_| {
-            let name = splitter.choice.name();
-            let shares = splitter.instance.split(work, tiers);
-            shares.map_err(|error| error.context(format!("the scheduler {name}")))
-        };
+        let split = move |work: &_, tiers: &_| splitter.split(work, tiers);
         let mut layout = Layout::new(team.streams.clone(), Arc::new(split));
         let mut above = self.cpus[priority as usize + 1..].iter();
         layout.priority = priority;

@@ -184,13 +184,9 @@ impl Plan {
         const LOOP: Loop = Loop::new(1024, 1 << 28, 1 << 22);
         let try_one = |section, name: &str, splitter: &Opened, got: &Allotment| {
             let team = Team::new(&self.placement.machine, &got.team.streams[0]);
-            let answer = team.split(&LOOP, |work, tiers| splitter.instance.split(work, tiers));
-            answer.map(drop).map_err(|error| {
-                let message = format!("the scheduler {} failed: {error}", splitter.choice.name());
-                let keys = [section, name, "split"];
-                self.config
-                    .error_in_choice(&keys, &splitter.choice, None, message)
-            })
+            let (keys, choice) = ([section, name, "split"], &splitter.choice);
+            let answer = splitter.split(&LOOP, team.tiers()).map(drop);
+            answer.map_err(|error| self.config.error_in_choice(&keys, choice, None, error))
         };
         for (name, model) in &self.models {
             try_one(

@@ -9,8 +9,9 @@ mod search;
 use std::fmt;
 use std::path::PathBuf;
 
-use coreloom_abi::Level;
 use coreloom_abi::import::{Instance, Library};
+use coreloom_abi::{Level, Loop, Result, Share, Tier};
+use coreloom_pool::policy::Team;
 
 use crate::config::PluginChoice;
 pub use registry::Registry;
@@ -109,6 +110,16 @@ impl fmt::Display for Role {
 pub struct Opened {
     pub choice: PluginChoice,
     pub instance: Instance,
+}
+
+impl Opened {
+    /// Asks a splitter. Its failure, or an answer that could not run the loop, is put down to it.
+    pub fn split(&self, work: &Loop, tiers: &[Tier]) -> Result<Vec<Share>> {
+        let shares = self.instance.split(work, tiers);
+        let checked = shares.and_then(|shares| Team::check(tiers, &shares).map(|()| shares));
+        let name = self.choice.name();
+        checked.map_err(|error| error.context(format!("the scheduler {name} failed")))
+    }
 }
 
 fn log(level: Level, message: &str) {

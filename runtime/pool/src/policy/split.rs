@@ -112,7 +112,7 @@ impl Team {
         splitter: impl FnOnce(&Loop, &[Tier]) -> Result<Vec<Share>>,
     ) -> Result<Split> {
         let mut shares = splitter(work, &self.tiers)?;
-        self.check(&shares)?;
+        Self::check(&self.tiers, &shares)?;
         for share in &mut shares {
             share.block = share.block.min(work.units.max(1));
             share.min_block = share.min_block.min(share.block);
@@ -153,9 +153,10 @@ impl Team {
         })
     }
 
-    fn check(&self, shares: &[Share]) -> Result<()> {
+    /// Refuses `shares` that could not run a loop on `tiers`.
+    pub fn check(tiers: &[Tier], shares: &[Share]) -> Result<()> {
         let is_empty = |share: &Share| share.workers > 0 && share.block.min(share.min_block) == 0;
-        let fault = if shares.len() != self.tiers.len() {
+        let fault = if shares.len() != tiers.len() {
             "it did not give one share for each tier"
         } else if shares.iter().all(|share| share.workers == 0) {
             "it gave a loop no workers"
