@@ -13,3 +13,5 @@ mod manual;
 mod placement;
 #[cfg(target_os = "linux")]
 mod plugins;
+mod simulate;
+mod topology;

@@ -9,9 +9,11 @@ pub mod engines;
 mod header;
 mod lint_python;
 mod neon;
+mod predictions;
 pub mod process;
 mod schema;
 mod setup;
+mod simulate;
 mod topologies;
 mod verify;
 
@@ -29,10 +31,14 @@ enum Task {
     LintPython,
     /// Test the NEON kernels under qemu-user
     Neon(neon::Args),
+    /// Hold the simulator's predictions against measurements on this machine
+    Predictions(predictions::Args),
     /// Regenerate ONNX's messages and its table of operators
     Schema,
     /// Install the peers and make the reference models; other tasks do so when they need to
     Setup(setup::Args),
+    /// Run a config against a virtual clock, on any machine
+    Simulate(simulate::Args),
     /// Check the sysfs reader against a folder of recorded machines
     Topologies(topologies::Args),
     /// Run the slow checks, on real models
@@ -45,8 +51,10 @@ fn main() -> anyhow::Result<()> {
         Task::Header(args) => header::run(args),
         Task::LintPython => lint_python::run(),
         Task::Neon(args) => neon::run(args),
+        Task::Predictions(args) => predictions::run(args),
         Task::Schema => schema::run(),
         Task::Setup(args) => setup::run(args),
+        Task::Simulate(args) => simulate::run(args),
         Task::Topologies(args) => topologies::run(args),
         Task::Verify(args) => verify::run(args),
     }

@@ -38,6 +38,11 @@ pub fn build(args: &[&str]) -> Result<PathBuf> {
     found.with_context(|| format!("`cargo build {}` made no program", args.join(" ")))
 }
 
+/// Builds the `coreloom` command for release, and gives its path.
+pub fn release_command() -> Result<PathBuf> {
+    build(&["--release", "--package", "coreloom", "--bin", "coreloom"])
+}
+
 /// Runs a command that must succeed.
 pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status();

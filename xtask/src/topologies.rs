@@ -56,13 +56,19 @@ struct Source {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let path = args.dir.join("expected.json");
+    println!("{}", check(&args.dir, args.ron.as_deref())?);
+    Ok(())
+}
+
+/// Prints a verdict on each machine in `dir`, and fails unless all are right.
+pub fn check(dir: &Path, ron: Option<&Path>) -> Result<String> {
+    let path = dir.join("expected.json");
     let text = fs::read_to_string(&path).with_context(|| path.display().to_string())?;
     let Recordings { machines } = serde_json::from_str(&text).context("expected.json")?;
     ensure!(!machines.is_empty(), "expected.json lists no machines");
     let mut wrong = 0;
     for (name, expected) in &machines {
-        let mut topology = read_archive(&args.dir.join(format!("{name}.tar.gz")))?;
+        let mut topology = read_archive(&dir.join(format!("{name}.tar.gz")))?;
         let differences = compare(&topology, expected)?;
         let verdict = if differences.is_empty() {
             "ok"
@@ -76,7 +82,7 @@ pub fn run(args: Args) -> Result<()> {
         (topology.notes.iter()).for_each(|note| println!("        note: {note}"));
         wrong += usize::from(!differences.is_empty());
 
-        if let Some(folder) = &args.ron {
+        if let Some(folder) = ron {
             let Source {
                 repo,
                 path,
@@ -88,13 +94,9 @@ pub fn run(args: Args) -> Result<()> {
             fs::write(folder.join(format!("{name}.ron")), topology.to_ron())?;
         }
     }
-    println!(
-        "{} of {} machines are right",
-        machines.len() - wrong,
-        machines.len()
-    );
-    ensure!(wrong == 0, "{wrong} machines were read wrongly");
-    Ok(())
+    let count = machines.len();
+    ensure!(wrong == 0, "{wrong} of {count} machines were read wrongly");
+    Ok(format!("all {count} machines are right"))
 }
 
 fn read_archive(archive: &Path) -> Result<Topology> {

@@ -1,7 +1,5 @@
 //! What work costs on a machine: the figures that a file states, and those assumed for the rest.
 
-use std::fmt;
-
 use coreloom_abi::{CoreClass, Isa};
 use serde::{Deserialize, Serialize};
 
@@ -22,15 +20,6 @@ impl Figure {
 
     pub fn is_measured(self) -> bool {
         matches!(self, Self::Measured(_))
-    }
-}
-
-impl fmt::Display for Figure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Measured(value) => write!(f, "{value} (measured)"),
-            Self::Assumed(value) => write!(f, "{value} (assumed)"),
-        }
     }
 }
 
@@ -74,6 +63,8 @@ figures! {
         gflops,
         /// The work of a core with all its SMT siblings busy, relative to one of them alone.
         smt_gain,
+        /// Its speed while every other core computes too, relative to its speed alone.
+        all_busy,
         /// How fast it reads from the last-level cache.
         cache_gb_per_second,
         /// How fast it reads from memory when no other core does.
@@ -142,6 +133,7 @@ impl Topology {
         CoreCosts {
             gflops: assumed(gflops),
             smt_gain: Figure::Assumed(1.1),
+            all_busy: Figure::Assumed(1.0),
             cache_gb_per_second: assumed(40.0 * tier.speed),
             memory_gb_per_second: assumed(15.0 * tier.speed),
         }

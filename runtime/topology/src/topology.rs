@@ -1,6 +1,7 @@
 //! The description of a machine, as its RON file has it, and the list of CPUs that follows.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use coreloom_abi::{
     CacheId, CoreClass, CoreId, Cpu, CpuId, CpuSet, Isa, Machine, NodeId, PackageId,
@@ -72,6 +73,17 @@ pub enum Origin {
     Invented(String),
     #[default]
     Unstated,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Recorded(text) => write!(f, "recorded {text}"),
+            Self::Published(text) => write!(f, "written from published figures: {text}"),
+            Self::Invented(text) => write!(f, "invented: {text}"),
+            Self::Unstated => f.write_str("not stated"),
+        }
+    }
 }
 
 /// The cores of one design. Favoured cores and speed bins of a design are one tier.

@@ -4,9 +4,9 @@
 
 mod contest;
 mod load;
-mod rounds;
+pub mod rounds;
 mod scaling;
-mod solo;
+pub mod solo;
 
 use std::path::PathBuf;
 

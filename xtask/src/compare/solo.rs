@@ -6,7 +6,7 @@ use super::rounds::{alternate, geometric_mean, median, quantile, ratios};
 use super::{Args, Row};
 use crate::engines::{Effort, Engine, Engines, Inputs, Library, MODEL, Peer, Setup};
 
-const LATENCY_ROWS: &[&str] = &[
+pub const LATENCY_ROWS: &[&str] = &[
     "resnet50",
     "resnet18",
     "mobilenetv3",

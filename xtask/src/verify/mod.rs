@@ -2,6 +2,7 @@
 
 mod agreement;
 mod examples;
+mod machines;
 mod scheduling;
 
 use std::cell::Cell;
@@ -17,11 +18,14 @@ use crate::process;
 pub struct Args {
     /// Only the checks whose names hold one of these
     filters: Vec<String>,
+    /// A folder of recorded machines, as `cargo xtask topologies` takes
+    #[arg(long, value_name = "DIR")]
+    recordings: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let verifier = Verifier {
-        program: process::build(&["--release", "--package", "coreloom", "--bin", "coreloom"])?,
+        program: process::release_command()?,
         engines: Engines::new()?,
         cores: engines::cores()?,
         filters: args.filters,
@@ -31,6 +35,7 @@ pub fn run(args: Args) -> Result<()> {
     agreement::check(&verifier);
     scheduling::check(&verifier);
     examples::check(&verifier);
+    machines::check(&verifier, args.recordings.as_deref());
 
     let (checked, failed) = (verifier.checked.get(), verifier.failed.get());
     ensure!(checked > 0, "no check has such a name");

@@ -85,7 +85,7 @@ impl<'a> Registry<'a> {
     }
 
     /// Reads the options of `choice`, which the config has at `keys`.
-    pub(crate) fn open(
+    pub fn open(
         &mut self,
         choice: &PluginChoice,
         role: Role,

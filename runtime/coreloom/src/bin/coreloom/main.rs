@@ -5,6 +5,8 @@
 
 mod plan;
 mod plugins;
+mod simulate;
+mod topology;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -22,6 +24,10 @@ enum Command {
     Plan(plan::Args),
     /// List the schedulers and devices found, with their origin and options
     Plugins(plugins::Args),
+    /// Predict what `bench` would report, on any machine
+    Simulate(simulate::Args),
+    /// Show or record a machine
+    Topology(topology::Args),
 }
 
 impl Command {
@@ -29,6 +35,8 @@ impl Command {
         match self {
             Self::Plan(args) => plan::run(args, out),
             Self::Plugins(args) => plugins::run(args, out),
+            Self::Simulate(args) => simulate::run(args, out),
+            Self::Topology(args) => topology::run(args, out),
         }
     }
 }
