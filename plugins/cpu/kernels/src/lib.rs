@@ -25,7 +25,7 @@ pub use attention::Attention;
 pub use conv::{Depthwise, Filters, Image, Patches, Slide, Winograd};
 pub use dispatch::{Isa, Kernels};
 pub use elementwise::Unary;
-pub use gemm::{COLUMN_GROUP, Gemm, Left, Strided, TILE_ROWS};
+pub use gemm::{COLUMN_GROUP, Gemm, Left, Region, Strided, TILE_ROWS};
 pub use integer::{Columns, IntegerGemm, Integers, Quantization};
 pub use pool::{Pool, Pooling};
 pub use reduce::{Blend, Lines, Reduction};

@@ -10,6 +10,14 @@ pub unsafe fn transpose(
     rows: usize,
     columns: usize,
 ) {
+    // The colours of an image.
+    if (rows, to_stride) == (3, 3) {
+        for column in 0..columns {
+            // SAFETY: the caller's promise.
+            unsafe { one_by_one(from.add(column), from_stride, to.add(3 * column), 3, 3, 1) };
+        }
+        return;
+    }
     // Sixteen rows at a time fill whole cache lines of `to`.
     for first in (0..rows).step_by(16) {
         let last = rows.min(first + 16);

@@ -6,14 +6,16 @@
 //!
 //! Each output is one chain of multiply-adds in the order of depth, however the work is cut up.
 
+mod ahead;
 mod pack;
 mod tile;
 
+use ahead::Ahead;
+pub use ahead::Region;
 pub use pack::Strided;
 pub(crate) use pack::flush;
-use tile::{ROWS, Tile};
+use tile::{Pass, ROWS, unroll};
 
-use crate::elementwise::Map;
 use crate::vector::{Kernel, Vector};
 use crate::{Kernels, Unary};
 
@@ -52,6 +54,8 @@ pub struct Gemm {
     pub activation: Unary,
     /// The packed panels that will be wanted next, to be prefetched. Any address is harmless.
     pub next: *const f32,
+    /// What to prefetch in place of any panels, for a product whose panels are in cache.
+    pub upcoming: [Region; 3],
 }
 
 impl Gemm {
@@ -74,7 +78,13 @@ impl Gemm {
             output,
             activation: Unary::IDENTITY,
             next: right,
+            upcoming: [Region::EMPTY; 3],
         }
+    }
+
+    #[inline(always)]
+    fn knows_upcoming(&self) -> bool {
+        self.upcoming[0].bytes > 0
     }
 }
 
@@ -100,6 +110,15 @@ impl Chunk {
     /// The chunk that starts at depth `done`, in an even cut up to `end` into pieces of at most
     /// `most`.
     fn at(done: usize, end: usize, tap_depth: usize, most: usize) -> Self {
+        if done == 0 && end == tap_depth && end <= most {
+            // The commonest case among small products, which divisions would slow down.
+            return Self {
+                first_tap: 0,
+                taps: 1,
+                offset: 0,
+                depth: end,
+            };
+        }
         let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most).max(1));
         let (first_tap, offset, left) = (done / tap_depth, done % tap_depth, end - done);
         let (taps, depth) = match offset == 0 && tap_depth <= most.min(left) {
@@ -134,122 +153,44 @@ impl Kernel for &Gemm {
             let offset = column * self.depth + depth * width.next_multiple_of(V::LANES);
             self.right.wrapping_add(offset)
         };
+        let rounds = |depth: usize| self.rows.div_ceil(ROWS) * (depth / unroll::<V>());
+        let mut ahead = Ahead::new(
+            self.upcoming,
+            self.columns.div_ceil(panel_width) * rounds(end - start),
+        );
         for column in (0..self.columns).step_by(panel_width) {
             let columns = panel_width.min(self.columns - column);
             let mut done = start;
             loop {
                 let chunk = Chunk::at(done, end, tap_depth, most_depth);
                 let (first, right) = (done == 0, locate(column, done));
-                done += chunk.taps * chunk.depth;
+                let len = chunk.taps * chunk.depth;
+                done += len;
                 let last = done == self.depth;
                 let next = match (done < end, column + columns < self.columns) {
                     (true, _) => locate(column, done),
                     (false, true) => locate(column + columns, start),
                     (false, false) => self.next,
                 };
+                if !self.knows_upcoming() {
+                    let next = Region::of(next, len * panel_width);
+                    ahead = Ahead::new([Region::EMPTY, Region::EMPTY, next], rounds(len));
+                }
                 let pass = Pass {
                     gemm: self,
                     chunk,
                     column,
                     columns,
                     right,
-                    next,
                     first,
                     last,
                 };
                 // SAFETY: the caller's promise, and the pass stays within the operands.
-                unsafe { pass.run::<V>() };
+                unsafe { pass.run::<V>(&mut ahead) };
                 if done == end {
                     break;
                 }
             }
-        }
-    }
-}
-
-/// One chunk of one panel, against all the rows.
-struct Pass<'a> {
-    gemm: &'a Gemm,
-    chunk: Chunk,
-    column: usize,
-    columns: usize,
-    right: *const f32,
-    next: *const f32,
-    first: bool,
-    last: bool,
-}
-
-impl Pass<'_> {
-    #[inline(always)]
-    unsafe fn run<V: Vector>(&self) {
-        let Self {
-            gemm,
-            chunk,
-            column,
-            columns,
-            ..
-        } = self;
-        let (clamp, activation) = match self.last {
-            true => gemm.activation.split_clamp(),
-            false => Unary::IDENTITY.split_clamp(),
-        };
-        // Tiles of nearly equal height, which share the prefetching of the next chunk.
-        let tiles = gemm.rows.div_ceil(ROWS).max(1);
-        let (height, taller) = (gemm.rows / tiles, gemm.rows % tiles);
-        let prefetch_step = Tile::prefetch_step::<V>(*columns, tiles);
-        let (mut row, mut prefetch) = (0, self.next.cast::<u8>());
-        for index in 0..tiles.min(gemm.rows) {
-            let rows = height + usize::from(index < taller);
-            let at = |stride: isize| row as isize * stride + *column as isize;
-            let output = (
-                gemm.output.0.wrapping_offset(at(gemm.output.1)),
-                gemm.output.1,
-            );
-            let mut pointers = [std::ptr::null(); ROWS];
-            let left = match gemm.left {
-                Left::Matrix(start, stride) => {
-                    for (i, pointer) in pointers.iter_mut().enumerate() {
-                        *pointer = start.wrapping_offset((row + i) as isize * stride);
-                    }
-                    pointers.as_ptr()
-                }
-                Left::Taps(table, _) => table.wrapping_add(chunk.first_tap * gemm.rows + row),
-            };
-            let tile = Tile {
-                left: (left, gemm.rows),
-                taps: chunk.taps,
-                offset: chunk.offset,
-                depth: chunk.depth,
-                right: self.right,
-                columns: *columns,
-                initial: match self.first {
-                    true if gemm.bias.is_null() => (gemm.bias, 0),
-                    true => (gemm.bias.wrapping_add(*column), 0),
-                    false => (output.0.cast_const(), output.1),
-                },
-                residual: match gemm.residual {
-                    (start, stride) if self.last && !start.is_null() => {
-                        (start.wrapping_offset(at(stride)), stride)
-                    }
-                    _ => (std::ptr::null(), 0),
-                },
-                clamp,
-                output,
-                prefetch: (prefetch, prefetch_step),
-            };
-            // SAFETY: the caller's promise.
-            unsafe {
-                prefetch = tile.run_sized::<V>(rows);
-                if let Some(function) = activation {
-                    let stride = output.1 as usize;
-                    V::enter(Map {
-                        rows,
-                        stride,
-                        ..Map::row(function, output.0, output.0, *columns)
-                    });
-                }
-            }
-            row += rows;
         }
     }
 }

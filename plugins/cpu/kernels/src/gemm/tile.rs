@@ -1,137 +1,214 @@
-//! The innermost loop of a product: a tile of outputs that stays in registers.
+//! The inner loops of a product: tiles of outputs that stay in registers.
 
+use std::ops::Range;
+
+use super::ahead::Ahead;
+use super::{Chunk, Gemm, Left};
+use crate::Unary;
+use crate::elementwise::Map;
 use crate::vector::{Kernel, Vector, prefetch};
 
 /// With four vectors across, 24 of 32 registers accumulate; with two, 12 of 16.
 pub const ROWS: usize = 6;
 
-/// Prefetches in each round of the loop.
-const PREFETCHES: usize = 2;
-
-/// Pairs are a first element and the distance between rows.
-pub struct Tile {
-    /// The rows' pointers for the first tap, and the distance to those of the next.
-    pub left: (*const *const f32, usize),
-    pub taps: usize,
-    /// The stretch of each tap that is read.
-    pub offset: usize,
-    pub depth: usize,
-    pub right: *const f32,
-    pub columns: usize,
-    /// What the sums start from, and what is added at the end. Either may be null.
-    pub initial: (*const f32, isize),
-    pub residual: (*const f32, isize),
-    pub clamp: (f32, f32),
-    pub output: (*mut f32, isize),
-    /// The address to go on prefetching from, and the bytes between prefetches.
-    pub prefetch: (*const u8, usize),
-}
-
 /// The steps of depth in one round, which reads four cache lines of a full panel.
-const fn unroll<V: Vector>() -> usize {
+pub const fn unroll<V: Vector>() -> usize {
     if V::LANES == 16 { 1 } else { 4 }
 }
 
-impl Tile {
-    /// The step with which `tiles` tiles prefetch as many bytes as each of them reads.
-    pub fn prefetch_step<V: Vector>(columns: usize, tiles: usize) -> usize {
-        let round_bytes = unroll::<V>() * columns.next_multiple_of(V::LANES) * size_of::<f32>();
-        round_bytes.div_ceil(PREFETCHES * tiles).min(64)
-    }
+/// One chunk of one panel, against all the rows.
+pub struct Pass<'a> {
+    pub gemm: &'a Gemm,
+    pub chunk: Chunk,
+    pub column: usize,
+    pub columns: usize,
+    pub right: *const f32,
+    /// Whether the chunk starts the depth, and whether it ends it.
+    pub first: bool,
+    pub last: bool,
+}
 
-    /// Gives the address at which prefetching stopped.
+impl Pass<'_> {
+    /// Runs tiles of nearly equal height.
     #[inline(always)]
-    pub unsafe fn run_sized<V: Vector>(&self, rows: usize) -> *const u8 {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match rows {
-                1 => self.run_across::<V, 1>(),
-                2 => self.run_across::<V, 2>(),
-                3 => self.run_across::<V, 3>(),
-                4 => self.run_across::<V, 4>(),
-                5 => self.run_across::<V, 5>(),
-                _ => self.run_across::<V, ROWS>(),
+    pub unsafe fn run<V: Vector>(&self, ahead: &mut Ahead) {
+        let (rows, tiles) = (self.gemm.rows, self.gemm.rows.div_ceil(ROWS).max(1));
+        let (height, taller) = match tiles * ROWS - rows {
+            missing if missing < tiles => (ROWS - 1, tiles - missing),
+            _ => (rows / tiles, rows % tiles),
+        };
+        let middle = taller * (height + 1);
+        for (height, rows) in [(height + 1, 0..middle), (height, middle..rows)] {
+            // SAFETY: the caller's promise.
+            unsafe {
+                match height {
+                    _ if rows.is_empty() => {}
+                    1 => self.run_across::<V, 1>(rows, ahead),
+                    2 => self.run_across::<V, 2>(rows, ahead),
+                    3 => self.run_across::<V, 3>(rows, ahead),
+                    4 => self.run_across::<V, 4>(rows, ahead),
+                    5 => self.run_across::<V, 5>(rows, ahead),
+                    _ => self.run_across::<V, ROWS>(rows, ahead),
+                }
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn run_across<V: Vector, const R: usize>(&self) -> *const u8 {
+    unsafe fn run_across<V: Vector, const R: usize>(&self, rows: Range<usize>, ahead: &mut Ahead) {
         // SAFETY: the caller's promise.
         unsafe {
             match self.columns.div_ceil(V::LANES) {
-                4 if const { V::TILE_VECTORS >= 4 } => V::enter(Sized::<R, 4>(self)),
-                3 if const { V::TILE_VECTORS >= 3 } => V::enter(Sized::<R, 3>(self)),
-                2 => V::enter(Sized::<R, 2>(self)),
-                _ => V::enter(Sized::<R, 1>(self)),
+                4 if const { V::TILE_VECTORS >= 4 } => V::enter(Tiles::<R, 4>(self, rows, ahead)),
+                3 if const { V::TILE_VECTORS >= 3 } => V::enter(Tiles::<R, 3>(self, rows, ahead)),
+                2 => V::enter(Tiles::<R, 2>(self, rows, ahead)),
+                _ => V::enter(Tiles::<R, 1>(self, rows, ahead)),
             }
+        }
+    }
+
+    /// The pass's part of a row of a matrix that is shaped like the output.
+    #[inline(always)]
+    fn corner(&self, (start, stride): (*const f32, isize), row: usize) -> (*const f32, isize) {
+        (
+            start
+                .wrapping_offset(row as isize * stride)
+                .wrapping_add(self.column),
+            stride,
+        )
+    }
+}
+
+/// Tiles of `R` rows and `C` vectors, down some rows.
+struct Tiles<'a, const R: usize, const C: usize>(&'a Pass<'a>, Range<usize>, &'a mut Ahead);
+
+impl<const R: usize, const C: usize> Kernel for Tiles<'_, R, C> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        let Self(
+            pass,
+            Range {
+                start: mut row,
+                end,
+            },
+            ahead,
+        ) = self;
+        let (gemm, chunk) = (pass.gemm, &pass.chunk);
+        let activation = if pass.last {
+            gemm.activation
+        } else {
+            Unary::IDENTITY
+        };
+        let has_residual = pass.last && !gemm.residual.0.is_null();
+        while row < end {
+            let output = pass.corner((gemm.output.0, gemm.output.1), row);
+            // SAFETY: the caller's promise, and the tile lies within the operands.
+            unsafe {
+                let mut tile = Tile::<V, R, C> {
+                    sums: [[V::splat(0.0); C]; R],
+                    columns: pass.columns,
+                };
+                if !gemm.knows_upcoming() {
+                    tile.prefetch(output);
+                    if has_residual {
+                        tile.prefetch(pass.corner(gemm.residual, row));
+                    }
+                }
+                match pass.first {
+                    true if gemm.bias.is_null() => {}
+                    true => tile.load(pass.corner((gemm.bias, 0), 0)),
+                    false => tile.load(output),
+                }
+                let rounds = chunk.taps * (chunk.depth / unroll::<V>());
+                tile.multiply(pass, row, (ahead.take(rounds), ahead.step));
+                if has_residual {
+                    tile.add(pass.corner(gemm.residual, row));
+                }
+                let (clamp, rest) = activation.split_clamp();
+                if activation != Unary::IDENTITY {
+                    tile.clamp(clamp);
+                }
+                tile.store(output);
+                if let Some(function) = rest {
+                    let map = Map::row(function, output.0, output.0.cast_mut(), pass.columns);
+                    V::enter(Map {
+                        rows: R,
+                        stride: output.1 as usize,
+                        ..map
+                    });
+                }
+            }
+            row += R;
         }
     }
 }
 
-/// A tile of `R` rows and `C` vectors.
-struct Sized<'a, const R: usize, const C: usize>(&'a Tile);
+/// Matrices are given as a first element and the distance between rows.
+struct Tile<V, const R: usize, const C: usize> {
+    sums: [[V; C]; R],
+    columns: usize,
+}
+
+/// Runs a body for each sum of a tile, with its address in a matrix and its number of real lanes.
+macro_rules! for_sums {
+    ($tile:ident, $matrix:ident, |$sum:ident, $at:ident, $lanes:ident| $body:expr) => {
+        for r in 0..R {
+            for c in 0..C {
+                let $lanes = if c + 1 < C {
+                    V::LANES
+                } else {
+                    $tile.columns - c * V::LANES
+                };
+                let $at = $matrix
+                    .0
+                    .wrapping_offset(r as isize * $matrix.1)
+                    .wrapping_add(c * V::LANES);
+                let $sum = &mut $tile.sums[r][c];
+                // SAFETY: the caller's promise.
+                unsafe { $body };
+            }
+        }
+    };
+}
 
 #[expect(
     clippy::needless_range_loop,
     reason = "indexed loops unroll into registers"
 )]
-impl<const R: usize, const C: usize> Sized<'_, R, C> {
-    /// The lanes of vector `c` that are real columns.
+impl<V: Vector, const R: usize, const C: usize> Tile<V, R, C> {
     #[inline(always)]
-    fn lanes<V: Vector>(&self, c: usize) -> usize {
-        if c + 1 < C {
-            V::LANES
-        } else {
-            self.0.columns - c * V::LANES
-        }
+    unsafe fn load(&mut self, matrix: (*const f32, isize)) {
+        for_sums!(self, matrix, |sum, at, lanes| *sum =
+            V::load_some(at, lanes));
     }
 
     #[inline(always)]
-    unsafe fn add<V: Vector>(&self, sums: &mut [[V; C]; R], (start, stride): (*const f32, isize)) {
-        if start.is_null() {
-            return;
-        }
+    unsafe fn add(&mut self, matrix: (*const f32, isize)) {
+        for_sums!(self, matrix, |sum, at, lanes| *sum =
+            sum.add(V::load_some(at, lanes)));
+    }
+
+    #[inline(always)]
+    unsafe fn store(&mut self, matrix: (*const f32, isize)) {
+        for_sums!(self, matrix, |sum, at, lanes| sum
+            .store_some(at.cast_mut(), lanes));
+    }
+
+    #[inline(always)]
+    fn clamp(&mut self, (floor, ceiling): (f32, f32)) {
         for r in 0..R {
             for c in 0..C {
-                // SAFETY: the caller's promise.
-                let term = unsafe {
-                    V::load_some(
-                        start.offset(r as isize * stride).add(c * V::LANES),
-                        self.lanes::<V>(c),
-                    )
-                };
-                sums[r][c] = sums[r][c].add(term);
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn step<V: Vector>(
-        sums: &mut [[V; C]; R],
-        rows: &[*const f32; R],
-        at: usize,
-        right: &mut *const f32,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let mut weights = [V::splat(0.0); C];
-            for c in 0..C {
-                weights[c] = V::load(right.add(c * V::LANES));
-            }
-            *right = right.add(C * V::LANES);
-            for r in 0..R {
-                let input = V::splat(*rows[r].add(at));
-                for c in 0..C {
-                    sums[r][c] = input.mul_add(weights[c], sums[r][c]);
-                }
+                let sum = self.sums[r][c];
+                self.sums[r][c] = sum.at_least(sum.of(floor)).at_most(sum.of(ceiling));
             }
         }
     }
 
     /// Has the lines that the end of the tile touches fetched while it computes.
     #[inline(always)]
-    fn prefetch_rows<V: Vector>((start, stride): (*const f32, isize)) {
+    fn prefetch(&self, (start, stride): (*const f32, isize)) {
         for r in 0..R {
             for line in 0..(C * V::LANES).div_ceil(16) {
                 prefetch(
@@ -143,68 +220,59 @@ impl<const R: usize, const C: usize> Sized<'_, R, C> {
             }
         }
     }
-}
-
-impl<const R: usize, const C: usize> Kernel for Sized<'_, R, C> {
-    type Output = *const u8;
 
     #[inline(always)]
-    #[expect(
-        clippy::needless_range_loop,
-        reason = "indexed loops unroll into registers"
-    )]
-    unsafe fn run<V: Vector>(self) -> *const u8 {
-        let tile = self.0;
-        let (mut right, (mut ahead, step)) = (tile.right, tile.prefetch);
-        Self::prefetch_rows::<V>((tile.output.0, tile.output.1));
-        if !tile.residual.0.is_null() {
-            Self::prefetch_rows::<V>(tile.residual);
-        }
+    unsafe fn multiply(
+        &mut self,
+        pass: &Pass<'_>,
+        row: usize,
+        (mut ahead, step): (*const u8, usize),
+    ) {
+        let (chunk, mut right) = (&pass.chunk, pass.right);
         // SAFETY: the caller's promise.
         unsafe {
-            let mut sums = [[V::splat(0.0); C]; R];
-            self.add(&mut sums, tile.initial);
-            for tap in 0..tile.taps {
-                let mut rows = tile
-                    .left
-                    .0
-                    .add(tap * tile.left.1)
-                    .cast::<[*const f32; R]>()
-                    .read();
-                for row in &mut rows {
-                    *row = row.add(tile.offset);
+            for tap in chunk.first_tap..chunk.first_tap + chunk.taps {
+                let mut rows = [std::ptr::null(); R];
+                for r in 0..R {
+                    let start = match pass.gemm.left {
+                        Left::Matrix(start, stride) => {
+                            start.wrapping_offset((row + r) as isize * stride)
+                        }
+                        Left::Taps(table, _) => *table.add(tap * pass.gemm.rows + row + r),
+                    };
+                    rows[r] = start.wrapping_add(chunk.offset);
                 }
                 let mut at = 0;
-                while at + unroll::<V>() <= tile.depth {
-                    for _ in 0..PREFETCHES {
-                        prefetch(ahead);
-                        ahead = ahead.wrapping_add(step);
-                    }
+                while at + unroll::<V>() <= chunk.depth {
+                    prefetch(ahead);
+                    ahead = ahead.wrapping_add(step);
                     for i in 0..unroll::<V>() {
-                        Self::step(&mut sums, &rows, at + i, &mut right);
+                        self.step(&rows, at + i, &mut right);
                     }
                     at += unroll::<V>();
                 }
-                for at in at..tile.depth {
-                    Self::step(&mut sums, &rows, at, &mut right);
-                }
-            }
-            self.add(&mut sums, tile.residual);
-            let (floor, ceiling) = (V::splat(tile.clamp.0), V::splat(tile.clamp.1));
-            for r in 0..R {
-                for c in 0..C {
-                    let to = tile
-                        .output
-                        .0
-                        .offset(r as isize * tile.output.1)
-                        .add(c * V::LANES);
-                    sums[r][c]
-                        .at_least(floor)
-                        .at_most(ceiling)
-                        .store_some(to, self.lanes::<V>(c));
+                for at in at..chunk.depth {
+                    self.step(&rows, at, &mut right);
                 }
             }
         }
-        ahead
+    }
+
+    #[inline(always)]
+    unsafe fn step(&mut self, rows: &[*const f32; R], at: usize, right: &mut *const f32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut weights = [V::splat(0.0); C];
+            for c in 0..C {
+                weights[c] = V::load(right.add(c * V::LANES));
+            }
+            *right = right.add(C * V::LANES);
+            for r in 0..R {
+                let input = V::splat(*rows[r].add(at));
+                for c in 0..C {
+                    self.sums[r][c] = input.mul_add(weights[c], self.sums[r][c]);
+                }
+            }
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coreloom_abi::{DType, Result};
-use coreloom_kernels::{Gemm, Image, Kernels, Left, TILE_ROWS, Winograd};
+use coreloom_kernels::{Gemm, Image, Kernels, Left, Region, TILE_ROWS, Winograd};
 
 use super::Convolution;
 use crate::ops::Site;
@@ -119,6 +119,7 @@ impl Tiles {
                 let inputs = scratch.as_mut_ptr().cast::<f32>();
                 let sums = inputs.wrapping_add(points * strides[0]);
                 for tiles in units.map(|unit| unit * BLOCK..count.min((unit + 1) * BLOCK)) {
+                    let upcoming = self.upcoming(buffers, &tiles);
                     // SAFETY: the scratch has room for these tiles' points, and no other unit has them.
                     unsafe {
                         self.to_points(buffers, tiles.clone(), (inputs, strides[0]));
@@ -134,6 +135,7 @@ impl Tiles {
                                 Gemm::plain((tiles.len(), channels, outputs), left, right, output);
                             self.kernels.gemm(&Gemm {
                                 next: right.add(filters.shape[1]),
+                                upcoming: upcoming.map(|region| region.part(point, points)),
                                 ..gemm
                             });
                         }
@@ -210,6 +212,36 @@ impl Tiles {
             transform(planner, 1);
         }
         Ok(())
+    }
+
+    /// About the pixels that the tiles a line further on write, read and add.
+    fn upcoming(&self, buffers: &Buffers, tiles: &Range<usize>) -> [Region; 3] {
+        let Convolution {
+            input,
+            output,
+            epilogue,
+            ..
+        } = &self.conv;
+        let region = |view: &View, lead: usize| {
+            let per_tile = view.len() / self.count();
+            let start = buffers
+                .start::<f32>(view)
+                .wrapping_add((tiles.start + lead) * per_tile);
+            Region::of(start, tiles.len() * per_tile)
+        };
+        let line = self.grid[1];
+        match tiles.start {
+            // The first tiles bring the filters in.
+            0 => [Region::EMPTY; 3],
+            _ => [
+                region(output, line),
+                region(input, line * 5 / 4 + tiles.len()),
+                epilogue
+                    .residual
+                    .as_ref()
+                    .map_or(Region::EMPTY, |view| region(view, line)),
+            ],
+        }
     }
 
     /// A tile's image within `view`, and its first output.

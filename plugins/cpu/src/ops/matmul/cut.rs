@@ -28,7 +28,7 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    fn weights_stay_in_cache(&self, target: Target) -> bool {
+    pub fn weights_stay_in_cache(&self, target: Target) -> bool {
         self.depth * self.columns * 4 <= target.l2_bytes / 2
     }
 

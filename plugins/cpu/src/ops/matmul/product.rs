@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coreloom_abi::Result;
-use coreloom_kernels::{Gemm, Kernels, Left, Patches};
+use coreloom_kernels::{Gemm, Kernels, Left, Patches, Region};
 
 use super::Packed;
 use super::cut::{Cut, Piece, Sizes};
@@ -58,6 +58,8 @@ impl Product {
         let zeros = (taps > 0)
             .then(|| planner.constant(&[zeros.len()], &zeros))
             .transpose()?;
+        let streams_rows = sizes.weights_stay_in_cache(target)
+            && self.output.bytes() + left_bytes > target.l2_bytes as u64 / 2;
         let product = Arc::new(self);
         for span in sizes.slabs(target) {
             let cut = Cut::new(sizes, span.1 - span.0, target);
@@ -71,7 +73,12 @@ impl Product {
                 move |buffers, units, scratch| {
                     for piece in cut.pieces(units) {
                         let left = product.left(buffers, sizes, &piece, zeros.as_ref(), scratch);
-                        let gemm = product.gemm(target.kernels, buffers, sizes, &piece, left, span);
+                        let mut gemm =
+                            product.gemm(target.kernels, buffers, sizes, &piece, left, span);
+                        // A band's first piece brings the weights in.
+                        if streams_rows && piece.rows.start > 0 {
+                            gemm.upcoming = upcoming(&gemm, sizes, &piece);
+                        }
                         // SAFETY: the piece lies within every operand, and no other unit has it.
                         unsafe { target.kernels.gemm(&gemm) };
                     }
@@ -180,6 +187,34 @@ impl Product {
             output: corner(&self.output),
             activation: self.epilogue.activation,
             next: right.wrapping_add(next),
+            upcoming: [Region::EMPTY; 3],
         }
     }
+}
+
+/// The rows that come after a piece's, of the output, the left operand and the residual. Pieces of
+/// the same rows take a share each.
+fn upcoming(gemm: &Gemm, sizes: Sizes, piece: &Piece) -> [Region; 3] {
+    let share = |(start, stride): (*const f32, isize), column: usize| {
+        let floats = gemm.rows * stride.max(0) as usize;
+        let [first, end] =
+            [piece.columns.start, piece.columns.end].map(|at| floats * at / sizes.columns);
+        match start.is_null() {
+            true => Region::EMPTY,
+            false => Region::of(
+                start.wrapping_sub(column).wrapping_add(floats + first),
+                end - first,
+            ),
+        }
+    };
+    let left = match gemm.left {
+        Left::Matrix(start, stride) => share((start, stride), 0),
+        Left::Taps(..) => Region::EMPTY,
+    };
+    let column = piece.columns.start;
+    [
+        share((gemm.output.0, gemm.output.1), column),
+        left,
+        share(gemm.residual, column),
+    ]
 }
