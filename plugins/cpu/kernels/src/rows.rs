@@ -108,6 +108,38 @@ impl Kernel for Softmax<'_> {
     }
 }
 
+/// The sum of `len` floats less `mean`, or of the squares of those.
+#[inline(always)]
+unsafe fn moment<V: Vector, const SQUARES: bool>(row: *const f32, len: usize, mean: V) -> f32 {
+    // Four sums, so that each addition need not wait for the last.
+    let (mut sums, whole) = ([mean.of(0.0); 4], len - len % (4 * V::LANES));
+    // SAFETY: the caller's promise.
+    unsafe {
+        for at in (0..whole).step_by(4 * V::LANES) {
+            for (i, sum) in sums.iter_mut().enumerate() {
+                let x = V::load(row.add(at + i * V::LANES)).sub(mean);
+                *sum = if SQUARES {
+                    x.mul_add(x, *sum)
+                } else {
+                    sum.add(x)
+                };
+            }
+        }
+        let mut sum = sums[0].add(sums[1]).add(sums[2].add(sums[3]));
+        for_vectors!(V, len - whole, |at, count| {
+            let x = V::load_some(row.add(whole + at), count)
+                .sub(mean)
+                .keep_first(count, 0.0);
+            sum = if SQUARES {
+                x.mul_add(x, sum)
+            } else {
+                sum.add(x)
+            };
+        });
+        sum.sum()
+    }
+}
+
 struct Normalize<'a> {
     norm: Normalization<'a>,
     input: &'a [f32],
@@ -133,20 +165,16 @@ impl Kernel for Normalize<'_> {
                     self.input.as_ptr().add(start),
                     self.output.as_mut_ptr().add(start),
                 );
-                let (mut sum, mut squares) = (V::splat(0.0), V::splat(0.0));
-                if centre {
-                    for_vectors!(V, len, |at, count| sum =
-                        sum.add(V::load_some(from.add(at), count)));
-                }
-                let mean = V::splat(sum.sum() / len as f32);
+                let zero = V::splat(0.0);
+                let sum = if centre {
+                    moment::<V, false>(from, len, zero)
+                } else {
+                    0.0
+                };
+                let mean = V::splat(sum / len as f32);
                 // A second pass, because the mean of squares less the squared mean cancels badly.
-                for_vectors!(V, len, |at, count| {
-                    let x = V::load_some(from.add(at), count)
-                        .sub(mean)
-                        .keep_first(count, 0.0);
-                    squares = x.mul_add(x, squares)
-                });
-                let factor = V::splat(1.0 / (squares.sum() / len as f32 + epsilon).sqrt());
+                let squares = moment::<V, true>(from, len, mean);
+                let factor = V::splat(1.0 / (squares / len as f32 + epsilon).sqrt());
                 for_vectors!(V, len, |at, count| {
                     let x = V::load_some(from.add(at), count).sub(mean).mul(factor);
                     let shift = match bias {

@@ -18,6 +18,11 @@ pub const ZERO_POINT: usize = 5;
 /// The attribute that holds the activation.
 pub const ACTIVATION: &str = "activation";
 
+/// A depthwise convolution may include the 1x1 convolution before it. That one's inputs are this
+/// many positions further on, and its activation has an attribute of its own.
+pub const EXPANSION: usize = ZERO_POINT;
+pub const EXPANSION_ACTIVATION: &str = "expansion_activation";
+
 /// The activations that can be fused, given their parameters. The attribute holds a position in
 /// this list and those two parameters.
 fn activations(a: f32, b: f32) -> [Unary; 9] {
@@ -48,7 +53,11 @@ pub fn activation_attribute(function: Unary) -> Option<Attribute> {
 }
 
 pub fn activation(node: &Node) -> Result<Unary> {
-    Ok(match node.floats(ACTIVATION)? {
+    activation_in(node, ACTIVATION)
+}
+
+pub fn activation_in(node: &Node, attribute: &str) -> Result<Unary> {
+    Ok(match node.floats(attribute)? {
         Some(&[position, a, b]) if !node.domain.is_empty() => activations(a, b)[position as usize],
         _ => Unary::IDENTITY,
     })

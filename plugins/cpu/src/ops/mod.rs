@@ -37,6 +37,7 @@ mod window;
 
 use coreloom_abi::{Error, Result};
 
+pub use conv::is_depthwise;
 pub use site::{Site, Weights};
 
 use crate::plan::Operator;

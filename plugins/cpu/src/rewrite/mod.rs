@@ -3,6 +3,7 @@
 mod attention;
 mod editor;
 mod epilogue;
+mod expansion;
 mod projections;
 mod quantized;
 mod spellings;
@@ -37,6 +38,7 @@ pub fn fuse(graph: &mut Graph) {
             epilogue::activation,
         ],
     );
+    editor::apply(graph, &[expansion::expansion]);
     projections::merge(graph);
 }
 

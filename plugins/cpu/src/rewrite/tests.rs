@@ -220,6 +220,30 @@ fn a_convolution_takes_what_follows_it() {
 }
 
 #[test]
+fn a_depthwise_convolution_takes_the_expansion_before_it() {
+    // Only the larger expansions are worth doing a band at a time.
+    for (channels, stride) in [(3, 1), (30, 1), (30, 2)] {
+        check("Reshape Conv", |m, x| {
+            let shape = m.constant(Tensor::new([4], vec![2i64, 2, 100, 48]).unwrap());
+            let image = m.op("Reshape", &[x, shape]);
+            let inputs = [image, m.weight(&[channels, 2, 1, 1]), m.weight(&[channels])];
+            let expanded = m.op("Conv", &inputs);
+            let inputs = [
+                m.op("HardSwish", &[expanded]),
+                m.weight(&[channels, 1, 3, 3]),
+            ];
+            let attributes = [
+                ("group", (channels as i64).into()),
+                ("pads", [1; 4].into()),
+                ("strides", [stride; 2].into()),
+            ];
+            let [sums] = m.node("Conv", &inputs, &attributes);
+            m.op("Relu", &[sums])
+        });
+    }
+}
+
+#[test]
 fn a_product_that_two_nodes_read_stays_whole() {
     check("MatMul Relu Sub", |m, x| {
         let sums = m.linear(x);

@@ -1,4 +1,4 @@
-//! Prefetching from the innermost loop, a cache line a round, so that memory works all the time.
+//! Prefetching from the innermost loop, a cache line at a time, so that memory works all the time.
 
 /// Bytes that will be wanted soon. Any address is harmless.
 #[derive(Clone, Copy, Debug)]
@@ -27,19 +27,19 @@ impl Region {
     }
 }
 
-/// Regions, spread evenly over some rounds of the loop.
+/// Regions, spread evenly over some prefetches.
 pub struct Ahead {
     regions: [Region; 3],
     current: usize,
-    /// The bytes from one round's prefetch to the next's.
+    /// The bytes from one prefetch to the next.
     pub step: usize,
 }
 
 impl Ahead {
     #[inline(always)]
-    pub fn new(regions: [Region; 3], rounds: usize) -> Self {
+    pub fn new(regions: [Region; 3], count: usize) -> Self {
         let bytes = regions[0].bytes + regions[1].bytes + regions[2].bytes;
-        let step = bytes.div_ceil(rounds.max(1)).min(64);
+        let step = bytes.div_ceil(count.max(1)).min(64);
         Self {
             regions,
             current: 0,
@@ -47,13 +47,13 @@ impl Ahead {
         }
     }
 
-    /// Where the next `rounds` start from.
+    /// Where the next `count` prefetches start from.
     #[inline(always)]
-    pub fn take(&mut self, rounds: usize) -> *const u8 {
+    pub fn take(&mut self, count: usize) -> *const u8 {
         while self.current < 2 && self.regions[self.current].bytes == 0 {
             self.current += 1;
         }
-        let (region, bytes) = (&mut self.regions[self.current.min(2)], rounds * self.step);
+        let (region, bytes) = (&mut self.regions[self.current.min(2)], count * self.step);
         let start = region.start;
         (region.start, region.bytes) = (
             start.wrapping_add(bytes),

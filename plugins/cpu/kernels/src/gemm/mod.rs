@@ -14,7 +14,7 @@ use ahead::Ahead;
 pub use ahead::Region;
 pub use pack::Strided;
 pub(crate) use pack::flush;
-use tile::{Pass, ROWS, unroll};
+use tile::{Pass, ROWS, prefetches, unroll};
 
 use crate::vector::{Kernel, Vector};
 use crate::{Kernels, Unary};
@@ -153,10 +153,11 @@ impl Kernel for &Gemm {
             let offset = column * self.depth + depth * width.next_multiple_of(V::LANES);
             self.right.wrapping_add(offset)
         };
-        let rounds = |depth: usize| self.rows.div_ceil(ROWS) * (depth / unroll::<V>());
+        let lines =
+            |depth: usize| self.rows.div_ceil(ROWS) * (depth / unroll::<V>()) * prefetches::<V>();
         let mut ahead = Ahead::new(
             self.upcoming,
-            self.columns.div_ceil(panel_width) * rounds(end - start),
+            self.columns.div_ceil(panel_width) * lines(end - start),
         );
         for column in (0..self.columns).step_by(panel_width) {
             let columns = panel_width.min(self.columns - column);
@@ -174,7 +175,7 @@ impl Kernel for &Gemm {
                 };
                 if !self.knows_upcoming() {
                     let next = Region::of(next, len * panel_width);
-                    ahead = Ahead::new([Region::EMPTY, Region::EMPTY, next], rounds(len));
+                    ahead = Ahead::new([Region::EMPTY, Region::EMPTY, next], lines(len));
                 }
                 let pass = Pass {
                     gemm: self,

@@ -16,6 +16,11 @@ pub const fn unroll<V: Vector>() -> usize {
     if V::LANES == 16 { 1 } else { 4 }
 }
 
+/// The lines that a round may prefetch. In a round of one step, a second would cost 2%.
+pub const fn prefetches<V: Vector>() -> usize {
+    if V::LANES == 16 { 1 } else { 2 }
+}
+
 /// One chunk of one panel, against all the rows.
 pub struct Pass<'a> {
     pub gemm: &'a Gemm,
@@ -121,8 +126,8 @@ impl<const R: usize, const C: usize> Kernel for Tiles<'_, R, C> {
                     true => tile.load(pass.corner((gemm.bias, 0), 0)),
                     false => tile.load(output),
                 }
-                let rounds = chunk.taps * (chunk.depth / unroll::<V>());
-                tile.multiply(pass, row, (ahead.take(rounds), ahead.step));
+                let lines = chunk.taps * (chunk.depth / unroll::<V>()) * prefetches::<V>();
+                tile.multiply(pass, row, (ahead.take(lines), ahead.step));
                 if has_residual {
                     tile.add(pass.corner(gemm.residual, row));
                 }
@@ -242,16 +247,17 @@ impl<V: Vector, const R: usize, const C: usize> Tile<V, R, C> {
                     };
                     rows[r] = start.wrapping_add(chunk.offset);
                 }
-                let mut at = 0;
-                while at + unroll::<V>() <= chunk.depth {
-                    prefetch(ahead);
-                    ahead = ahead.wrapping_add(step);
-                    for i in 0..unroll::<V>() {
-                        self.step(&rows, at + i, &mut right);
+                let rounds = chunk.depth / unroll::<V>();
+                for round in 0..rounds {
+                    for _ in 0..prefetches::<V>() {
+                        prefetch(ahead);
+                        ahead = ahead.wrapping_add(step);
                     }
-                    at += unroll::<V>();
+                    for i in 0..unroll::<V>() {
+                        self.step(&rows, round * unroll::<V>() + i, &mut right);
+                    }
                 }
-                for at in at..chunk.depth {
+                for at in rounds * unroll::<V>()..chunk.depth {
                     self.step(&rows, at, &mut right);
                 }
             }

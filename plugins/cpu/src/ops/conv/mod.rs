@@ -5,6 +5,7 @@
 
 mod depthwise;
 mod direct;
+mod expansion;
 #[cfg(test)]
 mod tests;
 mod transposed;
@@ -12,9 +13,11 @@ mod winograd;
 
 use coreloom_abi::{DType, Error, Result};
 use coreloom_graph::Constant;
-use coreloom_kernels::{Filters, Kernels, Slide, Winograd};
+use coreloom_kernels::{Filters, Slide, Winograd};
 
 pub use transposed::conv_transpose;
+
+use expansion::Expansion;
 
 use super::Site;
 use super::fused::{self, BIAS, Epilogue, RESIDUAL, SCALE, WEIGHTS};
@@ -50,7 +53,7 @@ pub fn conv(site: &mut Site<'_>) -> Result<Operator> {
         check_filters(&filters.shape, groups, &window)?;
         Ok::<_, Error>((pack(site, filters, groups, &window)?, filters.shape.clone()))
     });
-    let constant = constant.transpose()?;
+    let (constant, expansion) = (constant.transpose()?, Expansion::take(site)?);
     Ok(Box::new(move |planner, inputs| {
         let input = inputs.at(0)?;
         let filter_shape = match &constant {
@@ -59,7 +62,10 @@ pub fn conv(site: &mut Site<'_>) -> Result<Operator> {
         };
         check_filters(filter_shape, groups, &window)?;
         let (outputs, channels, kernel) = (filter_shape[0], filter_shape[1], &filter_shape[2..]);
-        check_input(input, filter_shape, channels * groups)?;
+        match &expansion {
+            Some(expansion) => expansion.check(input)?,
+            None => check_input(input, filter_shape, channels * groups)?,
+        }
         let geometry = window.on(&input.shape[2..], kernel)?;
         let shape = [&[input.shape[0], outputs][..], &geometry.output()].concat();
         let (epilogue, rest) = epilogue(planner, inputs, activation, &shape)?;
@@ -87,7 +93,10 @@ pub fn conv(site: &mut Site<'_>) -> Result<Operator> {
                         columns,
                     },
                 )?,
-                (Method::Depthwise, view) => conv.depthwise(planner, view)?,
+                (Method::Depthwise, view) => match &expansion {
+                    Some(expansion) => expansion.then(planner, conv, view)?,
+                    None => conv.depthwise(planner, view)?,
+                },
                 (&Method::Winograd(tile), view) => conv.winograd(planner, tile, view)?,
             },
             None => {
@@ -128,13 +137,17 @@ fn check_input(input: &View, filter_shape: &[usize], channels: usize) -> Result<
     }
 }
 
+pub fn is_depthwise(filter_shape: &[usize], groups: usize) -> bool {
+    matches!(*filter_shape, [outputs, 1, _] | [outputs, 1, _, _] if outputs == groups && groups > 1)
+}
+
 fn pack(
     site: &mut Site<'_>,
     constant: &Constant,
     groups: usize,
     window: &Window,
 ) -> Result<(Method, Weight)> {
-    let kernels: Kernels = site.target.kernels;
+    let kernels = site.target.kernels;
     let (outputs, channels) = (constant.shape[0], constant.shape[1]);
     let (taps, columns) = (constant.len() / (outputs * channels), outputs / groups);
     let (method, shape) = match winograd::choose(site, &constant.shape, groups, window) {
@@ -142,7 +155,7 @@ fn pack(
             Method::Winograd(tile),
             [tile.points(), kernels.packed_len(channels, outputs)],
         ),
-        None if (channels, columns) == (1, 1) && groups > 1 && constant.shape.len() <= 4 => {
+        None if is_depthwise(&constant.shape, groups) => {
             (Method::Depthwise, [1, kernels.packed_len(taps, outputs)])
         }
         None => (
