@@ -3,8 +3,10 @@
 //! Each subcommand is a module with an `Args` and a `run(args, out)`. Results go to `out`, never
 //! through `println!`, which panics when the reader has gone.
 
+mod bench;
 mod plan;
 mod plugins;
+mod run;
 mod simulate;
 mod topology;
 
@@ -20,6 +22,10 @@ use tracing_subscriber::prelude::*;
 #[derive(Parser)]
 #[command(name = "coreloom", version)]
 enum Command {
+    /// Run one inference
+    Run(run::Args),
+    /// Run all the models at once, under their traffic, and print their latencies
+    Bench(bench::Args),
     /// Show who gets what and why, without running anything
     Plan(plan::Args),
     /// List the schedulers and devices found, with their origin and options
@@ -33,6 +39,8 @@ enum Command {
 impl Command {
     fn run(self, out: &mut dyn Write) -> Result<()> {
         match self {
+            Self::Run(args) => run::run(args, out),
+            Self::Bench(args) => bench::run(args, out),
             Self::Plan(args) => plan::run(args, out),
             Self::Plugins(args) => plugins::run(args, out),
             Self::Simulate(args) => simulate::run(args, out),
