@@ -2,6 +2,7 @@
 
 use super::{Filters, Slide};
 use crate::elementwise::Map;
+use crate::gemm::flush;
 use crate::vector::{Kernel, Vector, for_vectors};
 use crate::{Kernels, Unary};
 
@@ -97,7 +98,7 @@ impl<const TAPS: usize, const STRIDE: usize> Window<'_, TAPS, STRIDE> {
             let bias = if self.0.bias.is_null() {
                 zero
             } else {
-                V::load_some(self.0.bias.add(channel), count)
+                flush(V::load_some(self.0.bias.add(channel), count))
             };
             let mut sums = [bias; PIXELS];
             for tap_y in 0..high.kernel {

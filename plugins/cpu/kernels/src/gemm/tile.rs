@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::ahead::Ahead;
-use super::{Chunk, Gemm, Left};
+use super::{Chunk, Gemm, Left, flush};
 use crate::Unary;
 use crate::elementwise::Map;
 use crate::vector::{Kernel, Vector, prefetch};
@@ -107,12 +107,25 @@ impl<const R: usize, const C: usize> Kernel for Tiles<'_, R, C> {
             Unary::IDENTITY
         };
         let has_residual = pass.last && !gemm.residual.0.is_null();
+        // SAFETY: the caller's promise.
+        let mut bias = Tile::<V, 1, C> {
+            sums: [[unsafe { V::splat(0.0) }; C]],
+            columns: pass.columns,
+        };
+        if pass.first && !gemm.bias.is_null() {
+            // SAFETY: the caller's promise.
+            unsafe { bias.load(pass.corner((gemm.bias, 0), 0)) };
+            // A dead filter's sum stays at its bias, so a subnormal one would slow every step.
+            for sum in &mut bias.sums[0] {
+                *sum = flush(*sum);
+            }
+        }
         while row < end {
             let output = pass.corner((gemm.output.0, gemm.output.1), row);
             // SAFETY: the caller's promise, and the tile lies within the operands.
             unsafe {
                 let mut tile = Tile::<V, R, C> {
-                    sums: [[V::splat(0.0); C]; R],
+                    sums: [bias.sums[0]; R],
                     columns: pass.columns,
                 };
                 if !gemm.knows_upcoming() {
@@ -121,10 +134,8 @@ impl<const R: usize, const C: usize> Kernel for Tiles<'_, R, C> {
                         tile.prefetch(pass.corner(gemm.residual, row));
                     }
                 }
-                match pass.first {
-                    true if gemm.bias.is_null() => {}
-                    true => tile.load(pass.corner((gemm.bias, 0), 0)),
-                    false => tile.load(output),
+                if !pass.first {
+                    tile.load(output);
                 }
                 let lines = chunk.taps * (chunk.depth / unroll::<V>()) * prefetches::<V>();
                 tile.multiply(pass, row, (ahead.take(lines), ahead.step));
