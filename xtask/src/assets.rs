@@ -66,6 +66,28 @@ pub fn peers() -> Result<Python> {
     Ok(python)
 }
 
+/// The library in ONNX Runtime's Python package.
+pub fn onnxruntime_library() -> Result<PathBuf> {
+    let folder = peers()?.site_packages()?.join("onnxruntime/capi");
+    let is_library = |entry: &fs::DirEntry| {
+        let name = entry.file_name();
+        name.to_string_lossy().starts_with("libonnxruntime.so")
+    };
+    let found = fs::read_dir(&folder)?.flatten().find(is_library);
+    Ok(found
+        .context("ONNX Runtime's package has no library")?
+        .path())
+}
+
+/// Silero VAD, from its package on PyPI. The package's own dependencies include PyTorch.
+pub fn silero_vad() -> Result<PathBuf> {
+    let python = peers()?;
+    python.install(&["silero-vad==6.3"], &["--no-deps"])?;
+    Ok(python
+        .site_packages()?
+        .join("silero_vad/data/silero_vad.onnx"))
+}
+
 /// The file of one of the [`REFERENCE_MODELS`].
 pub fn model(name: &str) -> Result<PathBuf> {
     let models = folder()?.join("models");

@@ -5,6 +5,7 @@
 
 pub mod assets;
 mod compare;
+mod conformance;
 pub mod engines;
 mod header;
 mod lint_python;
@@ -25,6 +26,8 @@ use clap::Parser;
 enum Task {
     /// Time coreloom beside ONNX Runtime and OpenVINO
     Compare(compare::Args),
+    /// Run ONNX's operator test cases on each device
+    Conformance(conformance::Args),
     /// Regenerate the C header of the plugin ABI
     Header(header::Args),
     /// Run ruff and mypy
@@ -48,6 +51,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Compare(args) => compare::run(args),
+        Task::Conformance(args) => conformance::run(args),
         Task::Header(args) => header::run(args),
         Task::LintPython => lint_python::run(),
         Task::Neon(args) => neon::run(args),

@@ -3,7 +3,7 @@
 //! An engine is `xtask/runner` or `xtask/python/peer.py`. Both answer the same requests, which
 //! are the methods of [`Engine`]. Tensors travel in `.npz` files.
 
-mod child;
+pub mod child;
 mod peer;
 mod tensors;
 

@@ -9,7 +9,7 @@ use crate::assets::{self, REFERENCE_MODELS};
 use crate::engines::Shape;
 
 /// The largest relative L2 error.
-const TOLERANCE: f64 = 1e-4;
+pub const TOLERANCE: f64 = 1e-4;
 /// How much further from the f32 model a quantised one may be with us than with ONNX Runtime.
 const QUANTISED_SLACK: f64 = 1.1;
 

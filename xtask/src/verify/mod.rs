@@ -1,7 +1,9 @@
 //! `cargo xtask verify`: the checks that need real models and a release build.
 
 mod agreement;
+mod devices;
 mod examples;
+mod files;
 mod machines;
 mod scheduling;
 
@@ -34,6 +36,8 @@ pub fn run(args: Args) -> Result<()> {
     };
     agreement::check(&verifier);
     scheduling::check(&verifier);
+    files::check(&verifier);
+    devices::check(&verifier);
     examples::check(&verifier);
     machines::check(&verifier, args.recordings.as_deref());
 
@@ -75,6 +79,7 @@ impl Verifier {
     pub fn coreloom(&self, subcommand: &str, config: &Path) -> Command {
         let mut command = Command::new(&self.program);
         command.arg(subcommand).arg(config);
+        command.env("ORT_DISABLE_TELEMETRY", "1");
         command
     }
 

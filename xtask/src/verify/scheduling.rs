@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -112,6 +113,14 @@ fn observe(verifier: &Verifier, places: [&str; 2]) -> Result<[usize; 2]> {
     Ok(cpus)
 }
 
+/// The CPU of the thread that has this folder in `/proc`, if it is running now.
+pub fn running_on(thread: &Path) -> Option<usize> {
+    let stat = fs::read_to_string(thread.join("stat")).ok()?;
+    // After the name come field 3, the state, and so on to field 39, the CPU.
+    let fields: Vec<_> = stat.rsplit(") ").next()?.split(' ').collect();
+    fields.get(36).filter(|_| fields[0] == "R")?.parse().ok()
+}
+
 /// For each thread, the CPUs that it was found running on, one for each time.
 #[derive(Default)]
 struct Sightings(BTreeMap<std::ffi::OsString, Vec<usize>>);
@@ -120,10 +129,7 @@ impl Sightings {
     fn look_at(&mut self, process: u32) {
         let threads = fs::read_dir(format!("/proc/{process}/task"));
         for thread in threads.into_iter().flatten().flatten() {
-            let stat = fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
-            // After the name come field 3, the state, and so on to field 39, the CPU.
-            let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or("").split(' ').collect();
-            if let ("R", Some(Ok(cpu))) = (fields[0], fields.get(36).map(|cpu| cpu.parse())) {
+            if let Some(cpu) = running_on(&thread.path()) {
                 self.0.entry(thread.file_name()).or_default().push(cpu);
             }
         }

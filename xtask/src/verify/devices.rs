@@ -1,0 +1,166 @@
+//! ResNet-50 split across devices, and real models on the two engines.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::Verifier;
+use super::agreement::TOLERANCE;
+use super::files::agree;
+use crate::engines::Shape;
+use crate::{assets, process};
+
+const MEMORY_BYTES: u64 = 64 << 20;
+
+pub fn check(verifier: &Verifier) {
+    verifier.check("devices: split by unsupported_ops", || {
+        let cpu = r#""cpu": (driver: Cpu(), unsupported_ops: ["GlobalAveragePool"])"#;
+        split(verifier, cpu, "", &["cpu", "interpreter", "cpu"], u64::MAX)
+    });
+    verifier.check("devices: split by memory", || {
+        let device = |name| format!(r#""{name}": (driver: Cpu(), memory: "64 MiB"),"#);
+        let (devices, fields) = (
+            device("a") + &device("b"),
+            r#"run_on: Partition(["a", "b"])"#,
+        );
+        split(verifier, &devices, fields, &["a", "b"], MEMORY_BYTES)
+    });
+    for device in ["interpreter", "onnxruntime"] {
+        for name in ["minilm", "resnet18"] {
+            let check = || alone(verifier, device, name);
+            verifier.check(&format!("devices: {name} on {device}"), check);
+        }
+    }
+    verifier.check("devices: a provider that is missing", || {
+        providers(verifier)
+    });
+    if let [host, ref rest @ ..] = verifier.cores[..]
+        && !rest.is_empty()
+    {
+        let check = || apart(verifier, host, rest);
+        verifier.check("devices: onnxruntime apart from the host", check);
+    }
+}
+
+fn config(verifier: &Verifier, model: &str, host: &str, fields: &str) -> Result<PathBuf> {
+    let path = assets::model(model)?;
+    verifier.config(&format!(
+        r#"{host}, models: {{"model": (path: {path:?}, {fields})}}"#
+    ))
+}
+
+/// The fields of a host that has the device `onnxruntime`.
+fn with_onnxruntime(options: &str, fields: &str) -> Result<String> {
+    let build = [
+        "build",
+        "--release",
+        "--package",
+        "coreloom",
+        "--package",
+        "coreloom-onnxruntime",
+    ];
+    process::run(process::cargo().args(build).arg("--quiet"))?;
+    let library = assets::onnxruntime_library()?;
+    let driver = format!("OnnxRuntime(library: {library:?}, {options})");
+    Ok(format!(
+        r#"devices: {{"onnxruntime": (driver: {driver}, {fields})}}"#
+    ))
+}
+
+fn split(
+    verifier: &Verifier,
+    devices: &str,
+    fields: &str,
+    expected: &[&str],
+    limit: u64,
+) -> Result<String> {
+    let config = config(
+        verifier,
+        "resnet50",
+        &format!("devices: {{{devices}}}"),
+        fields,
+    )?;
+    let plan = process::output(
+        verifier
+            .coreloom("plan", &config)
+            .args(["--format", "json"]),
+    )?;
+    let plan: Value = serde_json::from_str(&plan)?;
+    let partitions = plan["models"]["model"]["partitions"].as_array();
+    let partitions = partitions.context("the plan has no partitions")?;
+    let column = |field| -> Value { partitions.iter().map(|it| it[field].clone()).collect() };
+    let (placed, sizes) = (column("device"), column("memory_bytes"));
+    ensure!(placed == json!(expected), "it is placed on {placed}");
+    let fits = |it: &Value| it["memory_bytes"].as_u64().is_some_and(|it| it <= limit);
+    ensure!(partitions.iter().all(fits), "its partitions take {sizes}");
+
+    let (model, tensors) = (assets::model("resnet50")?, &verifier.engines.tensors);
+    let inputs = tensors.inputs(&model, Shape::new(2, 0))?.file;
+    let [parts, whole] = [&config, &model].map(|it| verifier.our_answer(it, &inputs));
+    let error = tensors.distance(&parts?, &whole?)?;
+    ensure!(error <= TOLERANCE, "it is {error:.2e} from the unsplit one");
+    Ok(format!("{placed} of {sizes} bytes, error {error:.1e}"))
+}
+
+fn alone(verifier: &Verifier, device: &str, name: &str) -> Result<String> {
+    let fields = format!("run_on: Only({device:?})");
+    let config = config(verifier, name, &with_onnxruntime("", "")?, &fields)?;
+    let model = assets::model(name)?;
+    let inputs = verifier.engines.tensors.inputs(&model, Shape::new(2, 19))?;
+    Ok(format!(
+        "error {}",
+        agree(verifier, &config, &model, &inputs.file)?
+    ))
+}
+
+const ON_ONNXRUNTIME: &str = r#"run_on: Only("onnxruntime")"#;
+
+/// The package from PyPI has no provider for a GPU.
+fn providers(verifier: &Verifier) -> Result<String> {
+    let run = |provider: &str| -> Result<_> {
+        let host = with_onnxruntime(&format!("providers: [{provider:?}]"), "")?;
+        let config = config(verifier, "minilm", &host, ON_ONNXRUNTIME)?;
+        Ok(verifier.coreloom("run", &config).output()?)
+    };
+    ensure!(run("CPUExecutionProvider")?.status.success(), "CPU fails");
+    let error = String::from_utf8(run("CUDA")?.stderr)?;
+    ensure!(error.contains("unknown provider `CUDA`"), "it says {error}");
+    Ok("an error names it".into())
+}
+
+/// With the host on one core and the engine on the others, the engine's threads do the work there.
+fn apart(verifier: &Verifier, host: usize, others: &[usize]) -> Result<String> {
+    let list: Vec<_> = others.iter().map(usize::to_string).collect();
+    let device = with_onnxruntime("", &format!("cpus: {:?}", list.join(",")))?;
+    let fields = format!(r#"host_cpus: "{host}", {device}"#);
+    let mut bench = verifier.coreloom(
+        "bench",
+        &config(verifier, "resnet18", &fields, ON_ONNXRUNTIME)?,
+    );
+    let mut bench = bench
+        .args(["--seconds", "3"])
+        .stdout(Stdio::null())
+        .spawn()?;
+    let mut sightings = BTreeMap::<usize, usize>::new();
+    while bench.try_wait()?.is_none() {
+        for thread in fs::read_dir(format!("/proc/{}/task", bench.id()))
+            .into_iter()
+            .flatten()
+        {
+            if let Some(cpu) = super::scheduling::running_on(&thread?.path()) {
+                *sightings.entry(cpu).or_default() += 1;
+            }
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    ensure!(bench.wait()?.success(), "bench failed");
+    let seen = |cpu| sightings.get(cpu).copied().unwrap_or(0);
+    let is_apart = others.iter().all(|cpu| seen(cpu) > 3 * seen(&host));
+    ensure!(is_apart, "threads were seen running on {sightings:?}");
+    Ok(format!("sightings by CPU {sightings:?}"))
+}
