@@ -161,24 +161,43 @@ pub fn gemm(site: &mut Site<'_>) -> Result<Operator> {
             Some(weight) => weight.view(planner),
             None => Packed::new(planner, &matrix(WEIGHTS)?)?,
         };
-        let (left, mut epilogue) = (matrix(0)?, epilogue(inputs, activation));
+        // From opset 29, A may have any rank, and is a stack of rows.
+        let (stack, mut epilogue) = (inputs.at(0)?, epilogue(inputs, activation));
+        let left = match stack.rank() {
+            0 => matrix(0)?,
+            1 => stack.insert_axis(0),
+            rank if transposed[0] => stack.move_axis(rank - 2, rank - 1),
+            _ => stack.clone(),
+        };
+        let shape = [&left.shape[..stack.rank() - 1], &[right.columns]].concat();
         let scaled = |planner: &mut Planner, view: &View, factor: f32| {
             let factor = planner.constant(&[], &[factor])?;
             binary(planner, Binary::Mul, view, &factor)
         };
         epilogue.bias.take_if(|_| beta == 0.0);
         if let Some(bias) = &mut epilogue.bias {
-            bias.broadcast_to(&[left.shape[0], right.columns])?;
+            bias.broadcast_to(&shape)?;
             if beta != 1.0 {
                 *bias = scaled(planner, bias, beta)?;
             }
         }
-        if alpha == 1.0 {
-            return Ok(vec![multiply(planner, &left, &right, epilogue)?]);
-        }
-        let product = multiply(planner, &left, &right, Epilogue::NONE)?;
-        let product = scaled(planner, &product, alpha)?;
-        Ok(vec![epilogue.apply(planner, product)?])
+        let output = if alpha == 1.0 {
+            multiply(planner, &left, &right, epilogue)?
+        } else {
+            let product = multiply(planner, &left, &right, Epilogue::NONE)?;
+            let product = scaled(planner, &product, alpha)?;
+            epilogue.apply(planner, product)?
+        };
+        // A fused residual may have broadcast the row that stood for a vector.
+        let is_vector = stack.rank() == 1
+            && inputs
+                .get(fused::RESIDUAL)
+                .is_none_or(|residual| residual.rank() < 2);
+        Ok(vec![if is_vector {
+            output.index(0, 0)
+        } else {
+            output
+        }])
     }))
 }
 
