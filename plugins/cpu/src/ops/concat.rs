@@ -145,18 +145,16 @@ fn crop(view: &mut View, axes: &[usize], pads: &[i64]) -> Result<Vec<Margin>> {
     let mut margins = Vec::new();
     for (entry, &axis) in axes.iter().enumerate() {
         let (size, ends) = (view.shape[axis], [pads[entry], pads[axes.len() + entry]]);
-        let [start, end] = ends.map(|pad| pad.min(0).unsigned_abs() as usize);
-        ensure!(
-            start.saturating_add(end) <= size,
-            "the pads {pads:?} remove more than there is"
-        );
+        let padded = (size as i64).saturating_add(ends[0].saturating_add(ends[1]));
+        ensure!(padded >= 0, "the pads {pads:?} remove more than there is");
+        // One end may remove some of the other's padding too.
+        let [start, end] = ends.map(|pad| size.min(pad.min(0).unsigned_abs() as usize));
         *view = view.narrow(axis, start..size - end);
-        let [before, after] = ends.map(|pad| pad.max(0) as usize);
-        if before + after > 0 {
+        if padded as usize > view.shape[axis] {
             margins.push(Margin {
                 axis,
-                before,
-                size: view.shape[axis].saturating_add(before + after),
+                before: ends[0].clamp(0, padded) as usize,
+                size: padded as usize,
             });
         }
     }

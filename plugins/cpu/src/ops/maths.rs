@@ -2,6 +2,7 @@
 
 use coreloom_abi::{DType, Error, Result};
 use coreloom_graph::Node;
+use coreloom_kernels::Binary;
 
 use super::args::{refuse_if, single};
 use super::formula::Formula;
@@ -21,7 +22,7 @@ pub fn build(site: &mut Site<'_>) -> Result<Option<Operator>> {
         "Elu" | "Gelu" | "HardSigmoid" | "HardSwish" | "LeakyRelu" | "Mish" | "Selu"
         | "Softplus" | "Swish" | "Erf" => {
             site.require_all(1, DType::F32)?;
-            return Err(Error::new("an attribute is not valid"));
+            return Err(invalid_attribute());
         }
         "Abs" | "Neg" | "Sign" | "Relu" => {
             let dtype = site.dtype(0)?;
@@ -50,6 +51,22 @@ pub fn build(site: &mut Site<'_>) -> Result<Option<Operator>> {
         }
     };
     single(move |planner, inputs| formula.apply(planner, &[inputs.at(0)?], output)).map(Some)
+}
+
+/// `SwiGLU` and `GeGLU`: an activation of the first input, times the second.
+pub fn gated(site: &mut Site<'_>) -> Result<Operator> {
+    site.require_all(2, DType::F32)?;
+    let mut gate = site.node.clone();
+    gate.op = if gate.is("SwiGLU") { "Swish" } else { "Gelu" }.into();
+    let function = elementwise::activation(site.graph, &gate).ok_or_else(invalid_attribute)?;
+    single(move |planner, inputs| {
+        let gate = elementwise::unary(planner, function, inputs.at(0)?)?;
+        elementwise::binary(planner, Binary::Mul, &gate, inputs.at(1)?)
+    })
+}
+
+fn invalid_attribute() -> Error {
+    Error::new("an attribute is not valid")
 }
 
 fn of_any_number<L: Lane>(op: &str) -> Formula {

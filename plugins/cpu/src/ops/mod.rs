@@ -33,6 +33,8 @@ mod search;
 mod site;
 mod softmax;
 mod standard;
+#[cfg(test)]
+mod tests;
 mod window;
 
 use coreloom_abi::{Error, Result};

@@ -25,6 +25,10 @@ pub fn pool(site: &mut Site<'_>) -> Result<Operator> {
         node.is("MaxPool"),
         node.flag_or("count_include_pad", false)?,
     );
+    refuse_if!(
+        padded && window.ceil_mode && window.dilations.iter().any(|&dilation| dilation > 1),
+        "engines disagree on how a dilated window counts taps past the padding"
+    );
     let power = node.is("LpPool").then_some(node.int_or("p", 2)?);
     refuse_if!(power.is_some_and(|p| p < 1), "`p` is not positive");
     single(move |planner, inputs| {

@@ -289,7 +289,11 @@ pub fn global_pool(site: &mut Site<'_>) -> Result<Operator> {
 }
 
 pub fn log_softmax(site: &mut Site<'_>) -> Result<Operator> {
-    site.require_all(1, DType::F32)?;
+    let dtype = site.dtype(0)?;
+    refuse_if!(
+        !matches!(dtype, DType::F32 | DType::F64),
+        "input 0 is {dtype}"
+    );
     // Before opset 13, the axis and all after it count as one.
     let flattens = site.node.opset < 13;
     let axis = site.node.int_or("axis", if flattens { 1 } else { -1 })?;

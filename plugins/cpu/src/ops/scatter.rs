@@ -51,6 +51,10 @@ pub fn scatter(site: &mut Site<'_>) -> Result<Operator> {
             updates.shape,
             places.shape
         );
+        ensure!(
+            updates.is_empty() || !output.is_empty(),
+            "an empty tensor has nothing to update"
+        );
         let updates = planner.dense(&updates)?;
         planner.copy(&data, &output);
         with_lane!(dtype, L => write::<L>(planner, &output, places, &updates, merger(&reduction)?));

@@ -56,6 +56,7 @@ pub fn build(site: &mut Site<'_>) -> Result<Operator> {
         "And" | "Or" | "Xor" | "BitwiseAnd" | "BitwiseOr" | "BitwiseXor" | "BitShift" => {
             arithmetic::bitwise(site)
         }
+        "SwiGLU" | "GeGLU" => maths::gated(site),
         "Where" => arithmetic::r#where(site),
         "Cast" | "CastLike" => arithmetic::cast(site),
 
