@@ -172,8 +172,9 @@ def types() -> Iterator[Form]:
     yield form("Cast", 13, Given(ints(0, 5, -256)), to=TensorProto.BOOL)
     yield form("Cast", 13, Given(floats(3e9, -5e12)), to=TensorProto.INT64)
     yield form("Div", 13, Given(np.arange(-3, 4).astype(np.int64)), ints(2))
-    for op in ["Add", "Mul", "Sub", "Pow"]:
-        yield form(op, 14, Given(ints(2**31 - 5, -(2**31) + 5, 7)), ints(2, 2, 3) if op == "Pow" else ints(9))
+    for op in ["Add", "Mul", "Sub"]:
+        yield form(op, 14, Given(ints(2**31 - 5, -(2**31) + 5, 7)), ints(9))
+    yield form("Pow", 15, Given(ints(50_000, -3)), ints(2, 3))
     yield form("ReduceSum", 13, Given(ints(2**30, 2**30, 2**30)))
     for dtype in (np.int64, np.int32, np.uint8, np.int8, np.bool_, np.float16):
         a, b = (Given(whole(dtype, 3, 4, most=2 if dtype == np.bool_ else 9)) for _ in range(2))

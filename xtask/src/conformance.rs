@@ -154,7 +154,9 @@ fn report(
     for (case, Verdict { outcome, detail }) in verdicts {
         *counts.entry(*outcome).or_default() += 1;
         if *outcome > Outcome::Refused || (refusals && *outcome == Outcome::Refused) {
-            let reasons = detail.lines().map(str::trim);
+            // An excerpt of the config follows the message.
+            let lines = detail.lines().map(str::trim);
+            let reasons = lines.take_while(|it| !it.starts_with("-->"));
             let reasons: Vec<_> = reasons.filter(|it| !it.starts_with("remedy")).collect();
             println!("  {:9} {case}: {}", word(*outcome), reasons.join(" "));
         }

@@ -46,8 +46,7 @@ impl<'e> Loop<'e> {
         if body.outputs.len() != 1 + count {
             return refuse("its body has too few outputs");
         }
-        let scalar = |value: Val<'e>| value.zip("Reshape", []);
-        let (trips, condition) = (self.trips.map(scalar), self.condition.map(scalar));
+        let [trips, condition] = [self.trips, self.condition].map(|it| it.map(Val::scalar));
         let states: Vec<_> = self.states.iter().copied().map(Some).collect();
         let run = || {
             let node = emitter.node("Loop", &[]).optional(&[trips, condition]);
@@ -126,8 +125,7 @@ pub fn scan<'e>(site: &Site<'e>) -> Result<Vec<Val<'e>>> {
     let body = site.body("body")?;
     for (position, stack) in outputs[carried..].iter_mut().enumerate() {
         if setting("scan_output_directions", position)? != 0 {
-            let node = (trips - 1).node("Range").input(-1).input(-1);
-            *stack = stack.gather(0, node.output());
+            *stack = stack.reverse(0);
         }
         let item = &body[body.outputs[carried + position]];
         *stack = move_first_axis(*stack, item, setting("scan_output_axes", position)?)?;

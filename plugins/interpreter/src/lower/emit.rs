@@ -199,6 +199,44 @@ impl<'e> Val<'e> {
         self.node("Cast").attr("to", to as i64).output()
     }
 
+    /// A correctly rounded quotient. rten multiplies by the reciprocal of a lone divisor, so that
+    /// 41 / 41 would be under 1, but it really divides by a pair.
+    pub fn divide(self, divisor: impl Operand<'e>) -> Self {
+        let [dividend, divisor] =
+            [self, self.emitter.val(divisor)].map(|it| it.zip("Unsqueeze", [-1]));
+        (dividend / divisor.zip("Expand", [2])).gather(-1, 0)
+    }
+
+    /// The same, more cheaply, for a dividend of several elements.
+    pub fn divide_all(self, divisor: Self) -> Self {
+        self / divisor.zip("Expand", self.map("Shape"))
+    }
+
+    /// The one element, with rank 0.
+    pub fn scalar(self) -> Self {
+        self.zip("Reshape", [])
+    }
+
+    /// The positions at which a list is true.
+    pub fn positions(self) -> Self {
+        self.map("NonZero").gather(0, 0)
+    }
+
+    /// Whole numbers from 0 up to this scalar.
+    pub fn range(self) -> Self {
+        self.emitter
+            .val(0)
+            .node("Range")
+            .input(self)
+            .input(1)
+            .output()
+    }
+
+    pub fn reverse(self, axis: i64) -> Self {
+        let node = self.node("Slice").input([-1]).input([i64::MIN]);
+        node.input([axis]).input([-1]).output()
+    }
+
     /// `yes` where this is true, and `no` elsewhere.
     pub fn select(self, yes: impl Operand<'e>, no: impl Operand<'e>) -> Self {
         self.node("Where").input(yes).input(no).output()

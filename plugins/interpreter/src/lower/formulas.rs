@@ -1,16 +1,17 @@
-//! Operators that rten lacks, spelt out in those that it has.
+//! Operators that rten lacks or gets wrong, spelt out in those that it has.
 
 use coreloom_abi::{DType, Result};
 
 use super::emit::Val;
 use super::site::Site;
-use super::{refuse, refuse_if};
+use super::{detection, refuse, refuse_if};
 
 /// The lowering of an operator with one output.
 pub type Formula = for<'e> fn(&mut Site<'e>) -> Result<Val<'e>>;
 
 pub fn find(op: &str) -> Option<Formula> {
     Some(match op {
+        "ArgMax" | "ArgMin" => arg_extreme,
         "Celu" => celu,
         "Compress" => compress,
         "GlobalLpPool" => global_lp_pool,
@@ -20,8 +21,10 @@ pub fn find(op: &str) -> Option<Formula> {
         "LRN" => local_response_normalization,
         "MeanVarianceNormalization" => mean_variance_normalization,
         "Mish" => mish,
+        "NonMaxSuppression" => detection::non_max_suppression,
         "Selu" => selu,
         "Shrink" => shrink,
+        "Sign" => sign,
         "SpaceToDepth" => space_to_depth,
         "ThresholdedRelu" => thresholded_relu,
         "com.microsoft.FusedMatMul" => fused_matmul,
@@ -61,6 +64,36 @@ fn shrink<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
     Ok(x.zip("Less", -lambda).select(x + bias, above))
 }
 
+fn sign<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
+    let floats = site.input(0)?.cast(DType::F32);
+    let sign = floats.zip("Greater", 0.0) - floats.zip("Less", 0.0);
+    let is_float = site.dtype(0).is_none_or(DType::is_float);
+    Ok(if is_float {
+        sign.cast(DType::F32)
+    } else {
+        sign
+    })
+}
+
+fn arg_extreme<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
+    let (x, node) = (site.input(0)?, &site.node);
+    let (axis, keeps) = (node.int_or("axis", 0)?, node.flag_or("keepdims", true)?);
+    Ok(match node.flag_or("select_last_index", false)? {
+        true => last_extreme(&node.op, x, axis, keeps),
+        false => first_extreme(&node.op, x, axis, keeps),
+    })
+}
+
+/// Of equal elements, rten's `ArgMax` and `ArgMin` pick the last.
+fn last_extreme<'e>(op: &str, x: Val<'e>, axis: i64, keeps_axis: bool) -> Val<'e> {
+    let node = x.node(op).attr("axis", axis);
+    node.attr("keepdims", i64::from(keeps_axis)).output()
+}
+
+pub fn first_extreme<'e>(op: &str, x: Val<'e>, axis: i64, keeps_axis: bool) -> Val<'e> {
+    x.size(axis) - 1 - last_extreme(op, x.reverse(axis), axis, keeps_axis)
+}
+
 fn is_inf<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
     let x = site.input(0)?;
     let detect = |name, infinity: f32| -> Result<Val<'e>> {
@@ -87,7 +120,7 @@ fn hardmax<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
 }
 
 fn compress<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
-    let (x, kept) = (site.input(0)?, site.input(1)?.map("NonZero").gather(0, 0));
+    let (x, kept) = (site.input(0)?, site.input(1)?.positions());
     Ok(match site.node.int("axis")? {
         Some(axis) => x.gather(axis, kept),
         None => x.zip("Reshape", [-1]).gather(0, kept),
@@ -164,7 +197,8 @@ fn global_lp_pool<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
     Ok(powers.reduce("ReduceSum", axes).zip("Pow", power.recip()))
 }
 
-fn fused_matmul<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
+/// The product of two inputs under `transA`, `transB` and `alpha`.
+pub fn fused_matmul<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
     let operand = |position, side: &str| -> Result<Val<'e>> {
         let batch = site.node.flag_or(&format!("transBatch{side}"), false)?;
         refuse_if(batch, "transposing the batch")?;

@@ -4,9 +4,10 @@
 //!
 //! - `types` deals with the element types that rten lacks.
 //! - `repairs` and `windows` deal with operators that rten reads otherwise than ONNX means.
-//! - `formulas`, `quantized`, `recurrent` and `control` spell out operators that rten lacks.
+//! - `formulas`, `quantized`, `recurrent`, `detection` and `control` spell operators out.
 
 mod control;
+mod detection;
 mod emit;
 mod formulas;
 mod quantized;
@@ -103,8 +104,12 @@ impl<'e> Scope<'e> {
             return Ok(known);
         }
         let made = match &value.constant {
-            Some(constant) if self.bounds[id.0] => emitter.constant(constant.clone()),
-            Some(constant) => emitter.constant(types::in_range(constant)?.clone()),
+            Some(constant) => {
+                if !self.bounds[id.0] {
+                    types::check_range(constant)?;
+                }
+                emitter.constant(constant.clone())
+            }
             // Only when asking: it is the model's input, or comes from a refused node.
             None => emitter.fresh(),
         };
@@ -148,6 +153,7 @@ fn operator<'e>(site: &mut Site<'e>) -> Result<Vec<Val<'e>>> {
         return Ok(vec![formula(site)?]);
     }
     match op.as_str() {
+        "DynamicQuantizeLinear" => Ok(quantized::quantise_dynamically(site.input(0)?)),
         "If" => control::branch(site),
         "Loop" => control::repeat(site),
         "Scan" => control::scan(site),

@@ -115,8 +115,24 @@ fn gemm<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
     }
 }
 
+/// The integers, the scale and the zero point. rten's own rounds some halves wrongly, and has a
+/// scale of 0 for an input of zeros.
+pub fn quantise_dynamically(x: Val) -> Vec<Val> {
+    let extreme = |op| x.node(op).attr("keepdims", 0).output();
+    let (least, most) = (
+        extreme("ReduceMin").zip("Min", 0.0),
+        extreme("ReduceMax").zip("Max", 0.0),
+    );
+    let scale = most
+        .zip("Equal", least)
+        .select(1.0, (most - least).divide(255.0));
+    let zero = least.map("Neg").divide(scale).clip(0.0, 255.0).map("Round");
+    let integers = (x.divide_all(scale).map("Round") + zero).clip(0.0, 255.0);
+    vec![integers.cast(DType::U8), scale, zero.cast(DType::U8)]
+}
+
 fn dynamic_matmul<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
-    let left = site.input(0)?.node("DynamicQuantizeLinear").outputs(3);
+    let left = quantise_dynamically(site.input(0)?);
     let sums = centred(left[0], Some(left[2])).zip("MatMul", operand(site, 1)?);
     let product = sums * (left[1] * site.input(2)?);
     Ok(site.optional(4).map_or(product, |bias| product + bias))

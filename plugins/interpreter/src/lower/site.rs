@@ -68,6 +68,13 @@ impl<'e> Site<'e> {
         self.node.int(name)?.ok_or_else(missing)
     }
 
+    /// Replaces an input, if it is there.
+    pub fn alter(&mut self, position: usize, change: impl FnOnce(Val<'e>) -> Val<'e>) {
+        if let Some(input) = self.optional(position) {
+            self.inputs[position] = Some(change(input));
+        }
+    }
+
     pub fn set(&mut self, name: &str, value: impl Into<Attribute>) {
         self.node.attributes.insert(name.into(), value.into());
     }

@@ -50,15 +50,15 @@ pub fn check(ty: Type) -> Result<()> {
     }
 }
 
-/// The constant, unless it holds an int64 that rten would alter.
-pub fn in_range(constant: &Constant) -> Result<&Constant> {
+/// Refuses a constant that holds an int64 which rten would alter.
+pub fn check_range(constant: &Constant) -> Result<()> {
     if constant.dtype() == Some(DType::I64) {
         let mut elements = constant.to_i64s().into_iter().flatten();
         if let Some(wide) = elements.find(|&wide| narrow(wide).is_none()) {
             return refuse(too_wide(wide));
         }
     }
-    Ok(constant)
+    Ok(())
 }
 
 /// For each value, whether it only ever bounds a range. There a huge int64 means "no bound", and

@@ -1,6 +1,6 @@
 //! Convolution, pooling and resizing.
 
-use coreloom_abi::{Error, Result};
+use coreloom_abi::{DType, Error, MAX_RANK, Result};
 use coreloom_graph::Dim;
 
 use super::emit::Val;
@@ -74,8 +74,6 @@ pub fn resize<'e>(site: &mut Site<'e>) -> Result<Vec<Val<'e>>> {
     let node = site.original;
     let mode = node.string_or("mode", "nearest")?;
     refuse_if(mode == "cubic", "cubic interpolation")?;
-    refuse_if(site.rank(0) > Some(4), "an input of more than four axes")?;
-    refuse_if(resizes_early_axis(site), "resizing an early axis")?;
     // These matter only in modes that are refused.
     for unused in ["cubic_coeff_a", "extrapolation_value"] {
         site.node.attributes.remove(unused);
@@ -94,7 +92,58 @@ pub fn resize<'e>(site: &mut Site<'e>) -> Result<Vec<Val<'e>>> {
             }
         }
     }
+    if mode == "nearest" && node.is("Resize") {
+        // rten checks the attributes, and drops its node, whose output nothing reads.
+        site.keep()?;
+        return Ok(vec![nearest(site)?]);
+    }
+    refuse_if(site.rank(0) > Some(4), "an input of more than four axes")?;
+    refuse_if(resizes_early_axis(site), "resizing an early axis")?;
     site.keep()
+}
+
+/// Picks the elements axis by axis. rten multiplies by the reciprocal of the scale, and so picks
+/// a neighbour where a position falls exactly on a boundary.
+fn nearest<'e>(site: &Site<'e>) -> Result<Val<'e>> {
+    let node = &site.node;
+    let target = site.optional(3).map_or(2, |_| 3);
+    let axes = site
+        .facts(target)
+        .and_then(|it| it.fixed_shape()?.first().copied());
+    let scales = site.constant(2).and_then(|scales| scales.to_f32s());
+    let stays = |axis| scales.as_ref().and_then(|it| it.get(axis)) == Some(&1.0);
+    let mut x = site.input(0)?;
+    let rank = site
+        .known_rank(0)
+        .or_else(|error| axes.filter(|&it| it <= MAX_RANK).ok_or(error))?;
+    for axis in (0..rank)
+        .filter(|&axis| !stays(axis))
+        .map(|axis| axis as i64)
+    {
+        let given = site.input(target)?.gather(0, axis).cast(DType::F32);
+        let old = x.size(axis).cast(DType::F32);
+        let (new, scale) = match target {
+            2 => ((old * given).map("Floor"), given),
+            _ => (given, given.divide(old)),
+        };
+        let steps = new.cast(DType::I32).range().cast(DType::F32);
+        let centred = || (steps + 0.5).divide(scale) - 0.5;
+        let position = match node.string_or("coordinate_transformation_mode", "half_pixel")? {
+            "asymmetric" => steps.divide(scale),
+            "align_corners" => (steps * (old - 1.0)).divide((new - 1.0).zip("Max", 1.0)),
+            "pytorch_half_pixel" => new.zip("Greater", 1.0).select(centred(), steps),
+            _ => centred(),
+        };
+        let rounded = match node.string_or("nearest_mode", "round_prefer_floor")? {
+            "floor" => position.map("Floor"),
+            "ceil" => position.map("Ceil"),
+            "round_prefer_ceil" => (position + 0.5).map("Floor"),
+            _ => (position - 0.5).map("Ceil"),
+        };
+        let index = rounded.zip("Max", 0.0).zip("Min", old - 1.0);
+        x = x.gather(axis, index.cast(DType::I32));
+    }
+    Ok(x)
 }
 
 /// Whether the batch or the channels of an image are known to change.
