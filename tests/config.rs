@@ -164,6 +164,7 @@ fn each_mistake_is_named_at_its_place() {
         ("High", "§high", "did you mean `High`?"),
         ("High", "§\"High\"", "without quotes"),
         ("50", "§0", "not a time"),
+        ("Host", "# §why\nHost", "a comment starts with `//`"),
         ("Host", "§Config", "expected `Host`"),
         ("\"0-3,6\"", "§4", "a count or a CPU number"),
         ("\"0-3,6\"", "§0-3", "a CPU list goes in quotes"),

@@ -9,10 +9,26 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use coreloom::Config;
+use coreloom::{Config, DType};
+use coreloom_graph::GraphBuilder;
 
-use crate::placement::stand_in;
+use crate::models::noise;
 use crate::support::{Finished, Folder, assert_mentions, finish, repository};
+
+/// It has MiniLM's first input, and enough work for a request to need the workers.
+fn stand_in() -> Vec<u8> {
+    let mut graph = GraphBuilder::new(17);
+    let ids = graph.input(
+        "input_ids",
+        DType::I64,
+        vec!["batch".into(), "length".into()],
+    );
+    let [table, weight] = [[2, 512], [512, 1024]].map(|shape| graph.tensor(noise(1, &shape, 1.0)));
+    let embedded = graph.op("Gather", &[table, ids]);
+    let states = graph.op("MatMul", &[embedded, weight]);
+    graph.output("states", states);
+    graph.build().unwrap().to_bytes()
+}
 
 /// A folder with the repository within reach and the stand-in in the hub's cache.
 fn desk() -> Folder {
@@ -122,6 +138,23 @@ fn the_schedulers_page_is_true() {
     );
 }
 
+/// On the machine that its comment names, if any.
+#[test]
+fn every_example_is_planned_and_simulated() {
+    let folder = desk();
+    for file in fs::read_dir(folder.path("docs/examples")).unwrap() {
+        let file = file.unwrap();
+        let text = fs::read_to_string(file.path()).unwrap();
+        let named = text.lines().find_map(|line| line.split_once("--topology "));
+        let machine = named.map_or("rk3588", |(_, machine)| machine);
+        let args = format!(
+            "docs/examples/{} --topology {machine}",
+            file.file_name().display()
+        );
+        check_runs_where_planned(&folder, "simulate", &args);
+    }
+}
+
 #[test]
 fn the_examples_that_name_no_cpus_are_planned_on_one_core_and_on_this_machine() {
     let folder = desk();
@@ -135,7 +168,6 @@ fn the_examples_that_name_no_cpus_are_planned_on_one_core_and_on_this_machine() 
 }
 
 #[test]
-#[ignore = "needs the simulate and bench commands"]
 fn the_plugins_page_builds_two_schedulers_that_plan_simulate_and_bench() {
     let folder = desk();
     // The workspace's versions are the ones that are there without a network.

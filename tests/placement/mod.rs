@@ -21,7 +21,7 @@ use crate::support::{Folder, repository};
 const SMT: &str = r#"tiers: [(cpus: "0-7")], siblings: ["0,4", "1,5", "2,6", "3,7"]"#;
 const FLAT: &str = r#"tiers: [(cpus: "0-7")]"#;
 
-/// A model of one node, with an input like that of the manual's MiniLM.
+/// A model of one node, with an input that takes the examples' `shapes`.
 pub fn stand_in() -> Vec<u8> {
     let mut graph = GraphBuilder::new(17);
     let shape = vec!["batch".into(), "length".into()];

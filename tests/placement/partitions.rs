@@ -83,7 +83,7 @@ fn the_json_gives_each_partition_its_device_cpus_and_cut() {
 fn the_dot_graph_joins_inputs_partitions_and_outputs() {
     expect![[r#"
         digraph plan {
-          node [shape=box, fontname="sans-serif"];
+          graph [fontname="sans-serif"]; edge [fontname="sans-serif"]; node [shape=box, fontname="sans-serif"];
           subgraph cluster_0 {
             label="m";
             m0i0 [shape=ellipse, label="x\nfloat32[rows, 64]"];

@@ -60,7 +60,7 @@ fn habit(code: &ron::Error, rest: &str, after: &str) -> Option<&'static str> {
         (_, Some('\'' | '‘' | '’' | '“' | '”' | '„')) => {
             "text goes in plain double quotes: \""
         }
-        (_, Some('#')) => "a comment starts with `//`",
+        (_, Some('#')) | (ExpectedAttribute, _) => "a comment starts with `//`",
         (ExpectedMapColon, _) => "expected a colon: write `name: value`",
         (SuggestRawIdentifier(_), _) => "expected a field's name: write `name: value`",
         (ExpectedIdentifier, Some('"')) => "expected a name without quotes",

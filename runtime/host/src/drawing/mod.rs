@@ -9,7 +9,8 @@ use crate::config::ByteSize;
 use crate::placement::counted;
 use block::{Block, Style};
 
-/// Sixteen cores to a row, inside all their frames.
+const CORES_IN_A_ROW: u32 = 16;
+/// Room for a row of cores inside all their frames.
 const WIDTH: u32 = 800;
 const MARGIN: u32 = 16;
 const CELL: (u32, u32) = (36, 24);
@@ -145,11 +146,9 @@ impl Picture<'_> {
     fn draw(&self, cpus: &CpuSet, levels: &[Level], width: u32) -> Block {
         let Some((level, inner)) = levels.split_first() else {
             let cores = self.machine.group_by(cpus, |cpu| cpu.core);
-            return Block::flow(
-                cores.values().map(|core| self.core(core)),
-                width,
-                block::GAP,
-            );
+            let width = width.min(CORES_IN_A_ROW * (CELL.0 + block::GAP));
+            let cores = cores.values().map(|core| self.core(core));
+            return Block::flow(cores, width, block::GAP);
         };
         // Groups that have an id come first: the cores without an L3 are the slow ones.
         let groups = self

@@ -15,7 +15,9 @@ impl Plan {
         let clusters: String = models
             .map(|(id, (name, model))| cluster(id, name, model))
             .collect();
-        format!("digraph plan {{\n  node [shape=box, fontname=\"sans-serif\"];\n{clusters}}}\n")
+        let font = "fontname=\"sans-serif\"";
+        let style = format!("graph [{font}]; edge [{font}]; node [shape=box, {font}];");
+        format!("digraph plan {{\n  {style}\n{clusters}}}\n")
     }
 }
 
