@@ -7,9 +7,12 @@ pub mod support;
 
 mod command;
 mod config;
+mod devices;
+mod files;
 mod library;
 #[cfg(target_os = "linux")]
 mod manual;
+mod partitions;
 mod placement;
 #[cfg(target_os = "linux")]
 mod plugins;

@@ -36,7 +36,8 @@ fn on_meteor_lake_low_power_cores_hold_up_equal_blocks_and_not_adaptive_ones() {
         P, E and LP-E: fixed 4.5 ms, adaptive 2.0 ms
         P and E: fixed 3.4 ms, adaptive 2.1 ms
         P: fixed 3.0 ms, adaptive 3.0 ms
-    "#]].assert_eq(&table(&[
+    "#]]
+    .assert_eq(&table(&[
         ("P, E and LP-E", all),
         ("P and E", without_low_power),
         ("P", performance),
@@ -50,7 +51,8 @@ fn on_rk3588_little_cores_slow_equal_blocks_and_speed_adaptive_ones_up() {
     expect![[r#"
         big and little: fixed 24.8 ms, adaptive 14.0 ms
         big: fixed 19.4 ms, adaptive 19.4 ms
-    "#]].assert_eq(&table(&[("big and little", all), ("big", big)]));
+    "#]]
+    .assert_eq(&table(&[("big and little", all), ("big", big)]));
 }
 
 #[test]

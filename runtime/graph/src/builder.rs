@@ -166,6 +166,15 @@ impl NodeBuilder<'_> {
         let Self { model, mut node } = self;
         let outputs = [(); N].map(|()| model.graph.add_value(Value::named(model.fresh_name())));
         node.outputs = outputs.map(Some).into();
+        // A constant that only a body reads would otherwise be left out of the file.
+        let mut captures = Vec::new();
+        for body in node.subgraphs() {
+            body.walk(&mut |graph, reader| {
+                let outer = |id: ValueId| model.graph.find(&graph[id].name);
+                captures.extend(reader.reads().filter_map(outer));
+            });
+        }
+        node.captures = captures;
         model.graph.nodes.push(node);
         outputs
     }
