@@ -266,6 +266,9 @@ impl<'a> Shift<'a> {
                         return Ok(split);
                     }
                     self.run(running, 0..split.units);
+                    if !split.is_brief {
+                        self.bill(0);
+                    }
                 }
                 Some(None) => return Err(Outcome::Done),
                 None => {}
