@@ -16,5 +16,6 @@ mod partitions;
 mod placement;
 #[cfg(target_os = "linux")]
 mod plugins;
+mod sharing;
 mod simulate;
 mod topology;

@@ -129,6 +129,11 @@ fn the_config_page_is_true_and_has_every_field() {
 }
 
 #[test]
+fn the_sharing_page_is_true() {
+    follow(&desk(), "sharing.md");
+}
+
+#[test]
 fn the_schedulers_page_is_true() {
     let folder = desk();
     follow(&folder, "schedulers.md");

@@ -4,6 +4,7 @@
 
 mod contest;
 mod load;
+mod overhead;
 pub mod rounds;
 mod scaling;
 pub mod solo;
@@ -54,6 +55,10 @@ enum Part {
     Scaling,
     /// An interactive model beside a batch model
     Contest,
+    /// An empty loop and GELU on a pool, against rayon and OpenMP
+    Loops,
+    /// What a request, an idle host and 1,000 loaded models cost
+    Overhead,
     /// All of these
     All,
 }
@@ -67,6 +72,8 @@ pub fn run(args: Args) -> Result<()> {
         (Part::Throughput, solo::throughput),
         (Part::Scaling, scaling::run),
         (Part::Contest, contest::run),
+        (Part::Loops, overhead::loops),
+        (Part::Overhead, overhead::requests),
     ];
     let engines = Engines::new()?;
     for (part, run) in parts {

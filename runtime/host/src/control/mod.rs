@@ -213,10 +213,22 @@ impl Planner {
             let variables: Vec<String> = names.map(|n| Environment::model_variable(n)).collect();
             (environment.model_cpus).retain(|variable, _| variables.contains(variable));
         }
+        // One model can come or go even while the others' demands cannot be met.
+        let reduced = before.filter(|plan| {
+            matches!(reread, Reread::Only(_))
+                && plan.solver.place(&self.topology.machine()).is_err()
+        });
+        let reduced = reduced.map(|plan| &plan.placement);
         let plan = threads::on_cpus(&self.loading_cpus(config, before), || {
             let (known, stamps) = self.files.survey(config, reread);
-            let plan =
-                Plan::with_graphs(config, &self.plugins, &environment, &self.topology, &known)?;
+            let plan = Plan::revised(
+                config,
+                &self.plugins,
+                &environment,
+                &self.topology,
+                &known,
+                reduced,
+            )?;
             self.files.remember(&plan, stamps);
             Ok(plan)
         })?;

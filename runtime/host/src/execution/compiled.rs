@@ -193,21 +193,19 @@ fn on_step_device(
     device: &Device,
     setting: &Setting,
 ) -> Result<(Form, u64)> {
-    // Memory lands on the node of the thread that first writes it.
+    // We are on `host_cpus`, and memory lands on the node of the thread that first writes it.
     let (placement, machine) = (&plan.placement, &setting.machine);
     let nodes = machine.group_by(&setting.cpus, |cpu| cpu.node);
     let near = &machine.select(|cpu| nodes.contains_key(&cpu.node)) & &placement.host_cpus;
-    let cpus = if near.is_empty() {
-        &placement.host_cpus
-    } else {
-        &near
-    };
-    threads::on_cpus(cpus, || {
-        let program = device
-            .instance
-            .compile_program(part.graph.to_model(), setting);
+    let compile = || {
+        let model = part.graph.to_model();
+        let program = device.instance.compile_program(model, setting);
         let program = program.map_err(blame(device))?;
         let bytes = program.weight_bytes();
         Ok((Form::Steps(program), bytes))
-    })
+    };
+    match near.is_empty() || near == placement.host_cpus {
+        true => compile(),
+        false => threads::on_cpus(&near, compile),
+    }
 }

@@ -21,7 +21,7 @@ use coreloom_pool::policy::Team;
 use coreloom_topology::Topology;
 
 use crate::config::{Config, ConfigError, DeviceConfig, Environment, ModelConfig, PluginChoice};
-use crate::placement::{Allotment, Placement, Solver};
+use crate::placement::{Allotment, Moment, Placement, Solver};
 use crate::plugins::{Opened, Plugins, Registry, Role};
 
 pub(crate) use models::blame;
@@ -110,16 +110,18 @@ impl Plan {
         environment: &Environment,
         topology: &Topology,
     ) -> Result<Self, ConfigError> {
-        Self::with_graphs(config, plugins, environment, topology, &Graphs::new())
+        Self::revised(config, plugins, environment, topology, &Graphs::new(), None)
     }
 
-    /// Like [`Plan::new`], but takes the `known` graphs in place of their files.
-    pub(crate) fn with_graphs(
+    /// Like [`Plan::new`], but takes the `known` graphs in place of their files. A host that has
+    /// lost CPUs gives its `reduced` placement, and is placed on what is left again.
+    pub(crate) fn revised(
         config: &Config,
         plugins: &Plugins,
         environment: &Environment,
         topology: &Topology,
         known: &Graphs,
+        reduced: Option<&Placement>,
     ) -> Result<Self, ConfigError> {
         // Every mistake that the text alone shows comes before the first download.
         let mut registry = Registry::new(config, plugins, environment)?;
@@ -145,13 +147,18 @@ impl Plan {
             let cpus = used.map(|device| (device.name.clone(), device.config.cpus.clone()));
             solver.set_devices(name, cpus.collect());
         }
+        let machine = topology.machine();
+        let placement = match reduced {
+            Some(before) => solver.place_on_what_is_left(&machine, before, &Moment::default())?,
+            None => solver.place(&machine)?,
+        };
         let plan = Self {
             config: config.clone(),
             topology: topology.clone(),
             memory_bytes: config.memory.map(|m| m.0).or(topology.memory_limit_bytes),
             models,
             pool_splitters,
-            placement: solver.place(&topology.machine())?,
+            placement,
             solver,
         };
         plan.try_splitters()?;

@@ -1,0 +1,127 @@
+//! The same loops, with the same bodies, on coreloom's pool, on rayon and on OpenMP.
+
+use std::ffi::c_void;
+use std::hint::black_box;
+use std::ops::Range;
+
+use anyhow::Result;
+use coreloom::{Cost, Host};
+use coreloom_kernels::{Isa, Kernels, Unary};
+use rayon::iter::{IntoParallelIterator, ParallelIterator};
+
+use crate::{Figures, microseconds};
+
+const BLOCK: usize = 4096;
+const LONGEST: usize = 16 << 20;
+
+type Body<'a> = &'a (dyn Fn(Range<usize>) + Sync);
+
+/// How a loop is cut.
+#[derive(Clone, Copy)]
+enum Cut {
+    /// As the library sees fit.
+    Adaptive,
+    Blocks(usize),
+}
+
+pub fn coreloom() -> Result<Figures> {
+    let host = Host::new(r#"Host(pools: {"loops": ()})"#.parse()?)?;
+    let pool = host.pool("loops")?;
+    let cost = Cost::of(Unary::Gelu.flops() as f64, 8.0);
+    Ok(table(|units, cut, body| {
+        let ran = match cut {
+            Cut::Adaptive => pool.parallel_for(units, cost, body),
+            Cut::Blocks(block) => pool.parallel_for_blocks(units, block, body),
+        };
+        ran.expect("the pool is there");
+    }))
+}
+
+/// From inside its pool, which spares every loop a hand-over.
+pub fn rayon() -> Figures {
+    let halve = |units: Range<usize>| match units.len() / 2 {
+        ..1024 => (units, None),
+        half => (
+            units.start..units.start + half,
+            Some(units.start + half..units.end),
+        ),
+    };
+    rayon::scope(|_| {
+        table(|units, cut, body| match cut {
+            Cut::Adaptive => rayon::iter::split(0..units, halve).for_each(body),
+            Cut::Blocks(block) => (0..units.div_ceil(block))
+                .into_par_iter()
+                .for_each(|index| body(index * block..units.min((index + 1) * block))),
+        })
+    })
+}
+
+/// `library` is `openmp.c`, compiled, and `blocks` names one of its functions.
+pub fn openmp(library: &str, blocks: &str) -> Result<Figures> {
+    type Callback = unsafe extern "C" fn(*const c_void, usize, usize);
+    type Loop = unsafe extern "C" fn(usize, usize, Callback, *const c_void);
+    unsafe extern "C" fn call(body: *const c_void, start: usize, end: usize) {
+        // SAFETY: this is the context below, and the loop has not returned.
+        unsafe { (*body.cast::<Body>())(start..end) }
+    }
+    // OpenMP may pin this thread as it loads, and the table counts the CPUs before that.
+    cpus();
+    // SAFETY: it is our own file, whose functions have this type. It is never unloaded.
+    let (ranges, blocks) = unsafe {
+        let library = Box::leak(Box::new(libloading::Library::new(library)?));
+        (
+            *library.get::<Loop>("ranges")?,
+            *library.get::<Loop>(blocks)?,
+        )
+    };
+    Ok(table(|units, cut, body| {
+        let (run, block) = match cut {
+            Cut::Adaptive => (ranges, 0),
+            Cut::Blocks(block) => (blocks, block),
+        };
+        // SAFETY: the context is what `call` takes.
+        unsafe { run(units, block, call, (&raw const body).cast()) }
+    }))
+}
+
+fn cpus() -> usize {
+    static COUNT: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    *COUNT.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+}
+
+/// Times every row. `run` must give the body disjoint ranges that cover the units.
+fn table(run: impl Fn(usize, Cut, Body)) -> Figures {
+    let empty = || run(cpus(), Cut::Blocks(1), &|units| _ = black_box(units));
+    let mut figures = vec![("empty, a block a core".to_owned(), microseconds(empty))];
+
+    let kernels = Kernels::up_to(Isa::Avx512);
+    let input: Vec<f32> = (0..LONGEST)
+        .map(|i| (i % 1000) as f32 / 100.0 - 4.995)
+        .collect();
+    let (mut output, mut expected) = (vec![0f32; LONGEST], vec![0f32; LONGEST]);
+    kernels.unary(Unary::Gelu, &input, &mut expected);
+    for (name, cut) in [
+        ("adaptive", Cut::Adaptive),
+        ("blocks of 4,096", Cut::Blocks(BLOCK)),
+    ] {
+        for len in (10..=LONGEST.ilog2()).step_by(2).map(|power| 1 << power) {
+            output[..len].fill(f32::NAN);
+            let start = output.as_mut_ptr().expose_provenance();
+            let gelu = |units: Range<usize>| {
+                let first = std::ptr::with_exposed_provenance_mut::<f32>(start);
+                // SAFETY: the ranges of one loop are disjoint, and within the output.
+                let part =
+                    unsafe { std::slice::from_raw_parts_mut(first.add(units.start), units.len()) };
+                kernels.unary(Unary::Gelu, &input[units], part);
+            };
+            let time = microseconds(|| run(len, cut, &gelu));
+            assert!(output[..len] == expected[..len], "the loop missed units");
+            let size = match len >> 20 {
+                0 => format!("{} Ki", len >> 10),
+                mebi => format!("{mebi} Mi"),
+            };
+            figures.push((format!("GELU {size}, {name}"), time));
+        }
+    }
+    figures
+}

@@ -1,0 +1,111 @@
+//! What the pool and the host cost by themselves: loops beside rayon and OpenMP, and requests.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, anyhow};
+
+use super::Args;
+use super::rounds::{alternate, geometric_mean, median, ratios};
+use crate::engines::Engines;
+use crate::process;
+
+/// Each row's name and value.
+type Figures = Vec<(String, f64)>;
+
+pub fn loops(args: &Args, _: &Engines) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let library = folder.path().join("openmp.so").display().to_string();
+    let mut compile = Command::new("cc");
+    compile.args(["-O2", "-fopenmp", "-shared", "-fPIC", "-o", &library]);
+    process::run(compile.arg(process::repository().join("xtask/overhead/openmp.c")))?;
+    let program = build()?;
+    let mut entrants = vec![(vec!["coreloom"], "false"), (vec!["rayon"], "false")];
+    for blocks in ["blocks_static", "blocks_dynamic"] {
+        entrants.extend(["true", "false"].map(|pin| (vec!["openmp", &library, blocks], pin)));
+    }
+    for cpus in args.machines(false)? {
+        let results = alternate(entrants.len(), args.rounds.into(), |index, _| {
+            let (words, pin) = &entrants[index];
+            measure(
+                Command::new(&program).args(words).env("OMP_PROC_BIND", pin),
+                &cpus,
+            )
+        })?;
+        println!("\nParallel loops on {} cores, in µs", cpus.len());
+        print_loops(&results);
+    }
+    Ok(())
+}
+
+/// `results` has our rounds, then rayon's, then those of each setting of OpenMP.
+fn print_loops(results: &[Vec<Figures>]) {
+    println!(
+        "loop                           coreloom      rayon     OpenMP  /rayon  /OpenMP  /better"
+    );
+    let (mut of_rayon, mut of_openmp) = (Vec::new(), Vec::new());
+    for (row, (name, _)) in results[0][0].iter().enumerate() {
+        let times = |rounds: &Vec<Figures>| Vec::from_iter(rounds.iter().map(|it| it[row].1));
+        let (ours, rayon) = (times(&results[0]), times(&results[1]));
+        let settings = results[2..].iter().map(times);
+        let openmp = settings.min_by(|a, b| median(a).total_cmp(&median(b)));
+        let openmp = openmp.expect("OpenMP has settings");
+        let [to_rayon, to_openmp] = [&rayon, &openmp].map(|peer| median(&ratios(&ours, peer)));
+        let [ours, rayon, openmp] = [ours, rayon, openmp].map(|times| median(&times));
+        let worse = to_rayon.max(to_openmp);
+        println!(
+            "{name:28}{ours:11.2}{rayon:11.2}{openmp:11.2}{to_rayon:8.2}{to_openmp:9.2}{worse:9.2}"
+        );
+        of_rayon.push(to_rayon);
+        of_openmp.push(to_openmp);
+    }
+    let (rayon, openmp) = (geometric_mean(&of_rayon), geometric_mean(&of_openmp));
+    println!("{:61}{rayon:8.2}{openmp:9.2}", "geometric mean");
+    println!("The aim: means under 1, and no row above 1.1 times the better peer.");
+}
+
+pub fn requests(args: &Args, _: &Engines) -> Result<()> {
+    let rows = [
+        (
+            "run",
+            "a one-node model, `run` back to back",
+            "µs",
+            "under 10",
+        ),
+        ("submit", "the same, by `submit` and `wait`", "µs", ""),
+        ("idle", "an idle host", "% of a core", "under 0.1"),
+        (
+            "idle with many",
+            "the same with 1,000 models",
+            "% of a core",
+            "under 0.1",
+        ),
+        ("threads", "threads that they add", "", "0"),
+        ("load", "writing and loading them", "s", ""),
+    ];
+    let program = build()?;
+    for cpus in args.machines(false)? {
+        let figures = measure(Command::new(&program).arg("requests"), &cpus)?;
+        println!("\nThe host's own cost on {} cores{:31}aim", cpus.len(), "");
+        for (key, meaning, unit, aim) in rows {
+            let found = figures.iter().find(|(name, _)| name == key);
+            let (_, value) = found.ok_or_else(|| anyhow!("{key:?} was not measured"))?;
+            println!("{meaning:38}{value:9.3} {unit:13}{aim}");
+        }
+    }
+    Ok(())
+}
+
+fn build() -> Result<PathBuf> {
+    process::build(&["--release", "--package", "xtask-overhead"])
+}
+
+fn measure(command: &mut Command, cpus: &[usize]) -> Result<Figures> {
+    // A process inherits the mask of the thread that starts it.
+    let run = || {
+        affinity::set_thread_affinity(cpus).map_err(|error| anyhow!("{error}"))?;
+        process::output(command)
+    };
+    let output = std::thread::scope(|scope| scope.spawn(run).join().expect("no panic"))?;
+    Ok(serde_json::from_str(&output)?)
+}
