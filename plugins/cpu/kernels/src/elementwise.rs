@@ -30,6 +30,12 @@ pub enum Unary {
     },
     Softplus,
     Mish,
+    Sin,
+    Cos,
+    Floor,
+    Ceil,
+    /// To the nearest integer, ties to even.
+    Round,
 }
 
 impl Unary {
@@ -39,7 +45,7 @@ impl Unary {
     /// About what one element costs, in the operations of a matrix product that take as long.
     pub const fn flops(self) -> u64 {
         match self {
-            Self::Clamp(..) | Self::LeakyRelu(_) => 2,
+            Self::Clamp(..) | Self::LeakyRelu(_) | Self::Floor | Self::Ceil | Self::Round => 2,
             Self::HardSigmoid(..) | Self::HardSwish => 6,
             Self::Sqrt => 16,
             _ => 40,
@@ -131,6 +137,11 @@ impl Kernel for Map {
             Unary::Elu { alpha, gamma } => each!(|x| math::elu(x, alpha).mul(x.of(gamma))),
             Unary::Softplus => each!(|x| math::softplus(x)),
             Unary::Mish => each!(|x| math::mish(x)),
+            Unary::Sin => each!(|x| math::sine::<V, false>(x)),
+            Unary::Cos => each!(|x| math::sine::<V, true>(x)),
+            Unary::Floor => each!(|x| x.if_less(x.round(), x.round().sub(x.of(1.0)), x.round())),
+            Unary::Ceil => each!(|x| x.round().if_less(x, x.round().add(x.of(1.0)), x.round())),
+            Unary::Round => each!(|x| x.round()),
         }
     }
 }
@@ -144,6 +155,7 @@ fn hard_sigmoid<V: Vector>(x: V, alpha: f32, beta: f32) -> V {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::assert_close;
 
     /// By its Taylor series, which is exact enough in `f64` where the result is not yet 1.
     fn erf(x: f64) -> f64 {
@@ -180,10 +192,15 @@ mod tests {
             }
             Unary::Softplus => x.exp().ln_1p(),
             Unary::Mish => x * x.exp().ln_1p().tanh(),
+            Unary::Sin => x.sin(),
+            Unary::Cos => x.cos(),
+            Unary::Floor => x.floor(),
+            Unary::Ceil => x.ceil(),
+            Unary::Round => x.round_ties_even(),
         }
     }
 
-    const ALL: [Unary; 16] = {
+    const ALL: [Unary; 21] = {
         use Unary::*;
         [
             Clamp(-1.0, 2.0),
@@ -205,6 +222,11 @@ mod tests {
             },
             Softplus,
             Mish,
+            Sin,
+            Cos,
+            Floor,
+            Ceil,
+            Round,
         ]
     };
 
@@ -221,6 +243,22 @@ mod tests {
                 assert!(
                     close || y as f64 == expected || y.is_nan() && expected.is_nan(),
                     "{kernels:?} {function:?}({x}) = {y}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn sines_of_large_angles_are_accurate() {
+        let angles: Vec<f32> = (0..400).map(|n| (-1.1f32).powi(n)).collect();
+        for kernels in Kernels::available() {
+            for function in [Unary::Sin, Unary::Cos] {
+                let mut values = angles.clone();
+                kernels.unary_in_place(function, &mut values);
+                assert_close(
+                    &values,
+                    angles.iter().map(|&x| reference(function, x.into())),
+                    5e-7,
                 );
             }
         }

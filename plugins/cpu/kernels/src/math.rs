@@ -1,6 +1,6 @@
 //! Transcendental functions of vectors. The polynomials are minimax fits, highest power first.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LN_2, LOG2_E, SQRT_2};
 
 use crate::vector::Vector;
 
@@ -130,6 +130,47 @@ pub fn mish<V: Vector>(x: V) -> V {
     let (power, two) = (exp_of_small(x.at_most(x.of(20.0))), x.of(2.0));
     let top = power.mul(power.add(two));
     x.mul(top.div(top.add(two)))
+}
+
+/// The sine, or the cosine.
+#[inline(always)]
+pub fn sine<V: Vector, const COSINE: bool>(x: V) -> V {
+    // Pi in three parts, of which the first two multiply exactly for angles up to the limit.
+    const PARTS: [f32; 3] = [201.0 / 64.0, 2029.0 / 2_097_152.0, 1.509_958e-7];
+    const LIMIT: f32 = 8192.0;
+    const SERIES: [f32; 6] = [
+        -1.0 / 39_916_800.0,
+        1.0 / 362_880.0,
+        -1.0 / 5040.0,
+        1.0 / 120.0,
+        -1.0 / 6.0,
+        1.0,
+    ];
+    let shift = x.of(if COSINE { 0.5 } else { 0.0 });
+    let half_turns = x.mul_add(x.of(FRAC_1_PI), shift).round();
+    let mut rest = x;
+    for part in PARTS {
+        rest = half_turns.sub(shift).mul_add(x.of(-part), rest);
+    }
+    let turns = half_turns.mul(x.of(0.5));
+    let sign = turns
+        .sub(turns.round())
+        .abs()
+        .mul_add(x.of(-4.0), x.of(1.0));
+    let result = rest.mul(sign).mul(polynomial(rest.mul(rest), SERIES));
+    if x.of(LIMIT).if_less(x.abs(), x.of(1.0), x.of(0.0)).sum() == 0.0 {
+        return result;
+    }
+    let mut lanes = [0f32; 16];
+    // SAFETY: no vector has more than 16 lanes.
+    let slow = unsafe {
+        x.store(lanes.as_mut_ptr());
+        for lane in &mut lanes[..V::LANES] {
+            *lane = if COSINE { lane.cos() } else { lane.sin() };
+        }
+        V::load(lanes.as_ptr())
+    };
+    x.of(LIMIT).if_less(x.abs(), slow, result)
 }
 
 /// Past this, the normal distribution's tail is below 1e-9.

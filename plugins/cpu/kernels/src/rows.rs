@@ -8,7 +8,14 @@ impl Kernels {
     pub fn softmax(self, len: usize, input: &[f32], output: &mut [f32]) {
         assert!(input.len() == output.len() && input.len().is_multiple_of(len));
         // SAFETY: both slices are whole rows.
-        unsafe { self.run(Softmax { len, input, output }) }
+        unsafe { self.run(Softmax::<false> { len, input, output }) }
+    }
+
+    /// The logarithm of [`Kernels::softmax`], which does not underflow.
+    pub fn log_softmax(self, len: usize, input: &[f32], output: &mut [f32]) {
+        assert!(input.len() == output.len() && input.len().is_multiple_of(len));
+        // SAFETY: both slices are whole rows.
+        unsafe { self.run(Softmax::<true> { len, input, output }) }
     }
 
     /// Gives each row, which is as long as `scale`, a mean of 0 and a variance of 1, and then
@@ -82,13 +89,13 @@ pub(crate) unsafe fn scale<V: Vector>(row: *mut f32, len: usize, factor: f32) {
     }
 }
 
-struct Softmax<'a> {
+struct Softmax<'a, const LOG: bool> {
     len: usize,
     input: &'a [f32],
     output: &'a mut [f32],
 }
 
-impl Kernel for Softmax<'_> {
+impl<const LOG: bool> Kernel for Softmax<'_, LOG> {
     type Output = ();
 
     #[inline(always)]
@@ -101,8 +108,19 @@ impl Kernel for Softmax<'_> {
                     self.input.as_ptr().add(start),
                     self.output.as_mut_ptr().add(start),
                 );
-                let sum = exponentials::<V>(from, to, len, maximum::<V>(from, len));
-                scale::<V>(to, len, 1.0 / sum);
+                let top = maximum::<V>(from, len);
+                let sum = exponentials::<V>(from, to, len, top);
+                if !LOG {
+                    scale::<V>(to, len, 1.0 / sum);
+                    continue;
+                }
+                let (top, log) = (V::splat(top), V::splat(sum.ln()));
+                for_vectors!(V, len, |at, count| {
+                    V::load_some(from.add(at), count)
+                        .sub(top)
+                        .sub(log)
+                        .store_some(to.add(at), count)
+                });
             }
         }
     }
@@ -208,7 +226,9 @@ mod tests {
                 let sum: f64 = row.iter().map(|&x| (x as f64).exp()).sum();
                 row.iter().map(move |&x| (x as f64).exp() / sum)
             });
-            assert_close(&output, expected, 1e-6);
+            assert_close(&output, expected.clone(), 1e-6);
+            kernels.log_softmax(len, &input, &mut output);
+            assert_close(&output, expected.map(f64::ln), 1e-6);
         });
     }
 

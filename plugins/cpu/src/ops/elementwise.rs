@@ -58,6 +58,11 @@ pub fn activation(graph: &Graph, node: &Node) -> Option<Unary> {
         },
         ("", "Softplus") => Unary::Softplus,
         ("", "Mish") => Unary::Mish,
+        ("", "Sin") => Unary::Sin,
+        ("", "Cos") => Unary::Cos,
+        ("", "Floor") => Unary::Floor,
+        ("", "Ceil") => Unary::Ceil,
+        ("", "Round") => Unary::Round,
         ("", "Sqrt") => Unary::Sqrt,
         _ => return None,
     })

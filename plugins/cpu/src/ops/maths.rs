@@ -16,7 +16,7 @@ pub fn build(site: &mut Site<'_>) -> Result<Option<Operator>> {
         return single(move |planner, inputs| elementwise::unary(planner, function, inputs.at(0)?))
             .map(Some);
     }
-    let (node, single_precision) = (site.node, site.dtype(0) == Ok(DType::F32));
+    let node = site.node;
     let (formula, output) = match node.op.as_str() {
         "Clip" => return arithmetic::clip(site).map(Some),
         "Elu" | "Gelu" | "HardSigmoid" | "HardSwish" | "LeakyRelu" | "Mish" | "Selu"
@@ -38,9 +38,9 @@ pub fn build(site: &mut Site<'_>) -> Result<Option<Operator>> {
             with_lane!(site.dtype(0)?, L => classify::<L>(node)?),
             DType::Bool,
         ),
-        "Reciprocal" if single_precision => (Formula::unary(40, f32::recip), DType::F32),
-        "Sin" if single_precision => (Formula::unary(400, f32::sin), DType::F32),
-        "Cos" if single_precision => (Formula::unary(400, f32::cos), DType::F32),
+        "Reciprocal" if site.dtype(0)? == DType::F32 => {
+            (Formula::unary(40, f32::recip), DType::F32)
+        }
         _ => {
             let Some(formula) = of_floats(node)? else {
                 return Ok(None);

@@ -74,28 +74,50 @@ fn slide(
     geometry: &Geometry,
     pooling: Pooling,
 ) -> Result<View> {
-    let shape = [&input.shape[..2], &geometry.output()].concat();
-    let channels_last = input.strides[1] == 1;
-    let (place, channels) = if channels_last {
-        (input.rank() - 1, input.shape[1])
-    } else {
-        (1, 1)
+    // The lines of small planes are too short for vectors, so it pays to transpose those.
+    let small_planes = input.shape[1] >= 8 && geometry.slides[2].output < 64;
+    let (place, channels) = match input.strides[1] == 1 || small_planes {
+        true => (input.rank() - 1, input.shape[1]),
+        false => (1, 1),
     };
-    let input = planner.dense(&input.move_axis(1, place))?;
-    let mut stored = shape.clone();
-    stored[1..=place].rotate_left(1);
-    let output = planner.tensor(DType::F32, &stored)?;
-    emit(
-        planner,
-        Pool {
-            pooling,
-            slides: geometry.slides,
-            channels,
-        },
-        input,
-        &output,
-    );
-    Ok(output.move_axis(place, 1))
+    let mut view = planner.dense(&input.move_axis(1, place))?;
+    for pool in passes(Pool {
+        pooling,
+        slides: geometry.slides,
+        channels,
+    }) {
+        let sizes = pool.slides.map(|slide| slide.output);
+        let mut shape = [&input.shape[..2], &sizes[5 - input.rank()..]].concat();
+        shape[1..=place].rotate_left(1);
+        let output = planner.tensor(DType::F32, &shape)?;
+        emit(planner, pool, view, &output);
+        view = output;
+    }
+    Ok(view.move_axis(place, 1))
+}
+
+/// Large windows that overlap take far fewer taps as one pass down and another across.
+fn passes(pool: Pool) -> Vec<Pool> {
+    let [deep, high, wide] = pool.slides;
+    let down = deep.kernel * high.kernel;
+    if down.saturating_mul(wide.kernel)
+        < down
+            .saturating_mul(wide.stride)
+            .saturating_add(wide.kernel)
+            .saturating_mul(2)
+    {
+        return vec![pool];
+    }
+    let keep = |size| Slide {
+        input: size,
+        output: size,
+        ..Slide::NONE
+    };
+    let slides = [
+        [deep, high, keep(wide.input)],
+        [keep(deep.output), keep(high.output), wide],
+    ];
+    slides.map(|slides| Pool { slides, ..pool }).into()
 }
 
 fn emit(planner: &mut Planner, pool: Pool, input: View, output: &View) {

@@ -1,4 +1,4 @@
-//! The `Reduce` operators, and what is made of them.
+//! The `Reduce` operators and global pooling.
 
 use coreloom_abi::{DType, Result};
 use coreloom_kernels::{Binary, Lines, Reduction, Unary};
@@ -182,9 +182,8 @@ pub fn mean(planner: &mut Planner, input: &View, axes: &[usize], sum: Reduction)
     combine(planner, Binary::Div, &sum, &count)
 }
 
-/// Over some axes: the greatest entry, or 0 if that is infinite; the entries less it; and the log
-/// of the sum of their exponentials.
-fn shifted_log_sum(planner: &mut Planner, input: &View, axes: &[usize]) -> Result<[View; 3]> {
+/// The greatest entry is taken out first, unless it is infinite, so that no power overflows.
+fn log_sum_exp(planner: &mut Planner, input: &View, axes: &[usize]) -> Result<View> {
     let (top, dtype) = (reduce(planner, input, axes, Reduction::Max)?, input.dtype);
     let finite = Formula::unary(32, |top: f64| if top.is_finite() { top } else { 0.0 });
     let top = finite.apply(planner, &[&top], dtype)?;
@@ -194,7 +193,8 @@ fn shifted_log_sum(planner: &mut Planner, input: &View, axes: &[usize]) -> Resul
         _ => Formula::unary(800, f64::exp).apply(planner, &[&shifted], dtype)?,
     };
     let sum = reduce(planner, &powers, axes, Reduction::Sum)?;
-    Ok([top, shifted, log(planner, &sum)?])
+    let log = log(planner, &sum)?;
+    combine(planner, Binary::Add, &log, &top)
 }
 
 fn log(planner: &mut Planner, x: &View) -> Result<View> {
@@ -226,10 +226,7 @@ fn reducer(name: &str, dtype: DType) -> Result<Reducer> {
             let sum = reduce(planner, x, axes, Sum)?;
             log(planner, &sum)
         },
-        "LogSumExp" => |planner, x, axes| {
-            let [top, _, log_sum] = shifted_log_sum(planner, x, axes)?;
-            combine(planner, Binary::Add, &log_sum, &top)
-        },
+        "LogSumExp" => log_sum_exp,
         _ => return Err(super::standard::not_implemented()),
     })
 }
@@ -285,23 +282,5 @@ pub fn global_pool(site: &mut Site<'_>) -> Result<Operator> {
             input.shape
         );
         reducer(planner, input, &Vec::from_iter(2..input.rank()))
-    })
-}
-
-pub fn log_softmax(site: &mut Site<'_>) -> Result<Operator> {
-    let dtype = site.dtype(0)?;
-    refuse_if!(
-        !matches!(dtype, DType::F32 | DType::F64),
-        "input 0 is {dtype}"
-    );
-    // Before opset 13, the axis and all after it count as one.
-    let flattens = site.node.opset < 13;
-    let axis = site.node.int_or("axis", if flattens { 1 } else { -1 })?;
-    single(move |planner, inputs| {
-        let input = inputs.at(0)?;
-        let axis = super::axis(axis, input.rank())?;
-        let axes = Vec::from_iter(axis..if flattens { input.rank() } else { axis + 1 });
-        let [_, shifted, log_sum] = shifted_log_sum(planner, input, &axes)?;
-        combine(planner, Binary::Sub, &shifted, &log_sum)
     })
 }

@@ -1,12 +1,10 @@
 //! `RotaryEmbedding`.
 
 use coreloom_abi::{DType, Error, Result};
-use coreloom_kernels::Binary;
 
 use super::args::{ensure, refuse_if, single};
-use super::elementwise::{binary, mul_add};
-use super::{Site, concat, gather};
-use crate::plan::{Inputs, Operator, Planner, View};
+use super::{Site, gather};
+use crate::plan::{Cost, Inputs, Operator, Planner, View};
 
 pub fn rotary_embedding(site: &mut Site<'_>) -> Result<Operator> {
     site.require_inputs(3)?;
@@ -46,8 +44,12 @@ pub fn rotary_embedding(site: &mut Site<'_>) -> Result<Operator> {
             rotated <= width && rotated % 2 == 0,
             "cannot rotate {rotated} of {width} features"
         );
-        let turned = rotate(planner, &x.narrow(3, 0..rotated), inputs, interleaved)?;
-        let output = concat::join(planner, &[turned, x.narrow(3, rotated..width)], 3)?;
+        let shape = [x.shape[0], x.shape[1], rotated / 2];
+        let angles = [
+            angles(planner, inputs, 1, shape)?,
+            angles(planner, inputs, 2, shape)?,
+        ];
+        let output = rotate(planner, &x, angles, interleaved)?;
         match input.rank() {
             4 => Ok(output.move_axis(2, 1)),
             _ => planner.reshape(&output, &input.shape),
@@ -55,34 +57,80 @@ pub fn rotary_embedding(site: &mut Site<'_>) -> Result<Operator> {
     })
 }
 
-/// With the two halves of each pair along an axis, a rotation is `x * cos + swapped * [-sin, sin]`.
-fn rotate(planner: &mut Planner, x: &View, inputs: &Inputs, interleaved: bool) -> Result<View> {
-    let (half, pair_axis) = (x.shape[3] / 2, if interleaved { 4 } else { 3 });
-    let mut angles = |cache: &View| {
-        let shape = [x.shape[0], x.shape[1], half];
-        let rows = match inputs.get(3) {
-            Some(ids) => {
-                ensure!(
-                    cache.rank() == 2,
-                    "a cache of shape {:?} is no table",
-                    cache.shape
-                );
-                let rows = gather::take(planner, cache, 0, ids)?;
-                planner.reshape(&rows, &[&ids.shape[..], &cache.shape[1..]].concat())?
-            }
-            None => cache.clone(),
-        };
-        Ok(rows
-            .broadcast_to(&shape)?
-            .insert_axis(2)
-            .insert_axis(pair_axis))
+/// The cosines or the sines, dense by batch, position and pair of features.
+fn angles(
+    planner: &mut Planner,
+    inputs: &Inputs,
+    position: usize,
+    shape: [usize; 3],
+) -> Result<View> {
+    let mut cache = inputs.at(position)?.clone();
+    if let Some(ids) = inputs.get(3) {
+        ensure!(
+            cache.rank() == 2,
+            "a cache of shape {:?} is no table",
+            cache.shape
+        );
+        let rows = gather::take(planner, &cache, 0, ids)?;
+        cache = planner.reshape(&rows, &[&ids.shape[..], &cache.shape[1..]].concat())?;
+    }
+    planner.dense(&cache.broadcast_to(&shape)?)
+}
+
+fn rotate(planner: &mut Planner, x: &View, angles: [View; 2], interleaved: bool) -> Result<View> {
+    let (len, heads, width, half) = (x.shape[1], x.shape[2], x.shape[3], angles[0].shape[2]);
+    let heads_first = x.strides[2] > x.strides[1];
+    let order = if heads_first {
+        [0, 2, 1, 3]
+    } else {
+        [0, 1, 2, 3]
     };
-    let (cos, sin) = (angles(inputs.at(1)?)?, angles(inputs.at(2)?)?);
-    let signs = planner.constant(if interleaved { &[2] } else { &[2, 1] }, &[-1f32, 1.0])?;
-    let sin = binary(planner, Binary::Mul, &sin, &signs)?;
-    let pair_shape = if interleaved { [half, 2] } else { [2, half] };
-    let pairs = planner.reshape(x, &[&x.shape[..3], &pair_shape].concat())?;
-    let straight = binary(planner, Binary::Mul, &pairs, &cos)?;
-    let turned = mul_add(planner, &pairs.slice(pair_axis, 1, 2, -1), &sin, &straight)?;
-    planner.reshape(&turned, &x.shape)
+    let x = planner.dense(&x.permute(&order))?;
+    let output = planner.tensor(DType::F32, &x.shape)?;
+    planner.fill(
+        &output,
+        width.max(1),
+        Cost::new(24 * x.len() as u64, 2 * x.bytes()),
+        move |buffers, rows, output: &mut [f32]| {
+            let (x, angles) = (
+                buffers.read::<f32>(&x),
+                angles.each_ref().map(|view| buffers.read(view)),
+            );
+            for (row, output) in rows.zip(output.chunks_exact_mut(width)) {
+                let token = if heads_first {
+                    row / (heads * len) * len + row % len
+                } else {
+                    row / heads
+                };
+                rotate_head(
+                    &x[row * width..][..width],
+                    angles.map(|all| &all[token * half..][..half]),
+                    interleaved,
+                    output,
+                );
+            }
+            Ok(())
+        },
+    );
+    Ok(output.unpermute(&order))
+}
+
+fn rotate_head(x: &[f32], [cos, sin]: [&[f32]; 2], interleaved: bool, output: &mut [f32]) {
+    let (half, angles) = (cos.len(), cos.iter().zip(sin));
+    let turn = |[a, b]: [f32; 2], (cos, sin): (&f32, &f32)| [a * cos - b * sin, a * sin + b * cos];
+    output[2 * half..].copy_from_slice(&x[2 * half..]);
+    if interleaved {
+        let pairs = x.as_chunks().0.iter().zip(angles);
+        for (output, (&pair, angle)) in output.as_chunks_mut().0.iter_mut().zip(pairs) {
+            *output = turn(pair, angle);
+        }
+    } else {
+        let ((firsts, seconds), pairs) = (
+            output.split_at_mut(half),
+            x.iter().zip(&x[half..]).zip(angles),
+        );
+        for ((first, second), ((&a, &b), angle)) in firsts.iter_mut().zip(seconds).zip(pairs) {
+            [*first, *second] = turn([a, b], angle);
+        }
+    }
 }

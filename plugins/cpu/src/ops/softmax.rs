@@ -1,6 +1,7 @@
-//! `Softmax`.
+//! `Softmax` and `LogSoftmax`.
 
 use coreloom_abi::{DType, Result};
+use coreloom_kernels::Kernels;
 
 use super::Site;
 use crate::plan::{Cost, Operator};
@@ -10,6 +11,11 @@ pub fn softmax(site: &mut Site<'_>) -> Result<Operator> {
     // Before opset 13, the axis and all after it count as one.
     let flattens = site.node.opset < 13;
     let axis = site.node.int_or("axis", if flattens { 1 } else { -1 })?;
+    let kernel = if site.node.is("Softmax") {
+        Kernels::softmax
+    } else {
+        Kernels::log_softmax
+    };
     Ok(Box::new(move |planner, inputs| {
         let input = inputs.at(0)?;
         let (axis, last) = (super::axis(axis, input.rank())?, input.rank() - 1);
@@ -22,7 +28,8 @@ pub fn softmax(site: &mut Site<'_>) -> Result<Operator> {
             Cost::new(48 * input.len() as u64, 2 * input.bytes()),
         );
         planner.fill(&output, len, cost, move |buffers, rows, output| {
-            kernels.softmax(
+            kernel(
+                kernels,
                 len,
                 &buffers.read(&input)[rows.start * len..rows.end * len],
                 output,

@@ -104,8 +104,7 @@ pub fn build(site: &mut Site<'_>) -> Result<Operator> {
         "InstanceNormalization" | "GroupNormalization" => norm::group(site),
         "LpNormalization" => norm::lp(site),
         "LRN" => pool::local_response(site),
-        "Softmax" => softmax::softmax(site),
-        "LogSoftmax" => reduce::log_softmax(site),
+        "Softmax" | "LogSoftmax" => softmax::softmax(site),
 
         "QuantizeLinear" => linear::quantize(site),
         "DequantizeLinear" => linear::dequantize(site),

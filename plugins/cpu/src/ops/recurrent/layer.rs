@@ -138,34 +138,58 @@ impl Layer {
         let weights = (self.hidden * self.recurrence.columns) as u64;
         let step = Cost::new(2 * weights + 400 * self.hidden as u64 + 2000, 4 * weights);
         let each = ((LOOP_NANOSECONDS / step.nanoseconds()) as usize).max(steps / MAX_LOOPS + 1);
+        // Two directions can share a loop, and so use two cores, unless they would drive each
+        // other's weights out of one core's cache.
+        let together = if 2 * step.bytes > planner.target.l2_bytes as u64 {
+            1
+        } else {
+            ways
+        };
         let layer = Arc::new(self);
-        for first in (0..steps.max(1)).step_by(each) {
-            let (layer, turns) = (layer.clone(), first..steps.min(first + each));
-            let count = (turns.len() * ways * layer.batch) as u64;
-            let cost = Cost::new(
-                step.flops.saturating_mul(count),
-                step.bytes.saturating_mul(count),
-            );
-            planner.fill(
-                &rows,
-                layer.row_len(),
-                cost,
-                move |buffers, numbers, mut rows| {
-                    for (way, sequences) in stretches(numbers, layer.batch) {
-                        let part = rows
-                            .split_off_mut(..sequences.len() * layer.row_len())
-                            .expect("it has these rows");
-                        layer.advance(buffers, way, sequences, turns.clone(), part)?;
-                    }
-                    Ok(())
-                },
-            );
+        for first_way in (0..ways).step_by(together) {
+            let rows = rows.narrow(0, first_way..first_way + together);
+            for first in (0..steps.max(1)).step_by(each) {
+                let turns = first..steps.min(first + each);
+                layer
+                    .clone()
+                    .emit_turns(planner, &rows, first_way, turns, step);
+            }
         }
         Ok([
             rows.narrow(2, preamble..preamble + steps),
             rows.index(2, 0),
             rows.index(2, 1),
         ])
+    }
+
+    /// Emits one loop over `rows`, which are those of the directions from `first_way` on.
+    fn emit_turns(
+        self: Arc<Self>,
+        planner: &mut Planner,
+        rows: &View,
+        first_way: usize,
+        turns: Range<usize>,
+        step: Cost,
+    ) {
+        let count = (turns.len() * rows.shape[0] * self.batch) as u64;
+        let cost = Cost::new(
+            step.flops.saturating_mul(count),
+            step.bytes.saturating_mul(count),
+        );
+        planner.fill(
+            rows,
+            self.row_len(),
+            cost,
+            move |buffers, numbers, mut rows| {
+                for (way, sequences) in stretches(numbers, self.batch) {
+                    let part = rows
+                        .split_off_mut(..sequences.len() * self.row_len())
+                        .expect("it has these rows");
+                    self.advance(buffers, first_way + way, sequences, turns.clone(), part)?;
+                }
+                Ok(())
+            },
+        );
     }
 
     /// Takes some sequences of one direction through some turns.

@@ -200,25 +200,30 @@ fn top_k_of_a_long_row_is_the_start_of_its_sorting() {
 
 #[test]
 fn a_recurrence_carries_its_state_from_loop_to_loop() {
-    let (steps, batch, len) = (300, 3, 20);
-    let scaled = |shape: &[usize], seed| run_case("Mul | f32[] 0.2", &[&random(shape, seed)]);
+    let (steps, batch, len) = (12, 2, 260);
+    let scaled = |shape: &[usize], seed| run_case("Mul | f32[] 0.05", &[&random(shape, seed)]);
     let (x, w, r) = (
         random(&[steps, batch, len], 1),
-        scaled(&[1, len, len], 2),
-        scaled(&[1, len, len], 3),
+        scaled(&[2, len, len], 2),
+        scaled(&[2, len, len], 3),
     );
     let [xs, ws, rs] = [&x, &w, &r].map(|tensor| tensor.as_slice::<f32>().unwrap());
     let dot = |a: &[f32], b: &[f32]| a[..len].iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-    let mut states = vec![0.0; batch * len];
-    for position in 0..xs.len() {
-        let (row, weights) = (position / len * len, position % len * len);
-        states.push((dot(&xs[row..], &ws[weights..]) + dot(&states[row..], &rs[weights..])).tanh());
+    let mut expected = vec![0.0; 2 * xs.len()];
+    for (way, sequence) in [0, 1]
+        .into_iter()
+        .flat_map(|way| (0..batch).map(move |it| (way, it)))
+    {
+        let mut state = vec![0.0; len];
+        for step in (0..steps).map(|turn| if way == 0 { turn } else { steps - 1 - turn }) {
+            let input = &xs[(step * batch + sequence) * len..];
+            let rows = (0..len).map(|feature| (way * len + feature) * len);
+            state = rows
+                .map(|row| (dot(input, &ws[row..]) + dot(&state, &rs[row..])).tanh())
+                .collect();
+            expected[((2 * step + way) * batch + sequence) * len..][..len].copy_from_slice(&state);
+        }
     }
-    let actual = run_case("RNN hidden_size=20", &[&x, &w, &r]);
-    assert_close(
-        &actual,
-        &[steps, 1, batch, len],
-        &states[batch * len..],
-        1e-5,
-    );
+    let actual = run_case("RNN hidden_size=260 direction=bidirectional", &[&x, &w, &r]);
+    assert_close(&actual, &[steps, 2, batch, len], &expected, 1e-5);
 }
