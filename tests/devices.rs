@@ -125,6 +125,26 @@ fn the_interpreter_really_divides() {
     assert_eq!(outputs, [list(&[1f32])]);
 }
 
+/// Kokoro's vocoder divides one part of each bin by the other, in silence too.
+#[test]
+fn the_spectrum_of_a_steady_signal_has_a_phase() {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F32, dims![1, 20]);
+    let hann = |time: u8| 0.5 - 0.5 * (std::f32::consts::TAU * f32::from(time) / 20.0).cos();
+    let window = graph.constant([20], (0..20).map(hann).collect());
+    let step = graph.scalar(5i64);
+    let spectrum = graph.op("STFT", &[x, step, window]);
+    graph.output("y", spectrum);
+    let host = load(&bytes(&graph), "", INTERPRETER).unwrap();
+    for level in [-0.029_f32, 0.013, 0.1] {
+        let steady = Tensor::new([1, 20], vec![level; 20]).unwrap();
+        let outputs = answer(&host, &[("x", steady)]).unwrap();
+        let bins = outputs[0].as_slice::<f32>().unwrap();
+        assert!((bins[0] - 10.0 * level).abs() < 1e-6);
+        assert!(bins.chunks(2).all(|bin| !(bin[1] / bin[0]).is_nan()));
+    }
+}
+
 #[test]
 fn the_interpreter_is_also_a_dylib() {
     let folder = Folder::new();

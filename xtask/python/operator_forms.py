@@ -34,7 +34,9 @@ class Given:
 Form = tuple[str, int, list[Given | Array | None], int, dict[str, Any]]
 
 
-def form(op: str, opset: int, *inputs: Given | Array | None, outputs: int = 1, **attrs: Any) -> Form:
+def form(
+    op: str, opset: int, *inputs: Given | Array | None, outputs: int = 1, **attrs: Any
+) -> Form:
     return op, opset, list(inputs), outputs, attrs
 
 
@@ -80,7 +82,11 @@ def versions() -> Iterator[Form]:
     yield form("PRelu", 7, x(2, 3, 4, 4), noise(3, 1, 1))
     yield form("GroupNormalization", 21, x(2, 4, 3), noise(4), noise(4), num_groups=2)
     for mode in ["constant", "reflect", "edge"]:
-        for pads in ([0, 0, 1, 2, 0, 0, 2, 1], [0, 1, 0, 0, 0, 1, 0, 0], [0, 0, -1, 1, 0, 0, 0, -1]):
+        for pads in (
+            [0, 0, 1, 2, 0, 0, 2, 1],
+            [0, 1, 0, 0, 0, 1, 0, 0],
+            [0, 0, -1, 1, 0, 0, 0, -1],
+        ):
             yield form("Pad", 7, x(1, 3, 4, 5), mode=mode, pads=pads)
             yield form("Pad", 11, x(1, 3, 4, 5), ints(*pads), mode=mode)
     for name in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSumExp", "SumSquare"]:
@@ -160,9 +166,47 @@ def quantised() -> Iterator[Form]:
         for op in ["QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool"]:
             yield form(f"com.microsoft.{op}", 13, *image, unit, zero)
         yield form("com.microsoft.QLinearConcat", 13, coarse, zero, *image, *image, axis=1)
-        yield form("com.microsoft.MatMulIntegerToFloat", 13, rows[0], columns[0], unit, scales, zero)
+        yield form(
+            "com.microsoft.MatMulIntegerToFloat", 13, rows[0], columns[0], unit, scales, zero
+        )
         yield form("com.microsoft.DynamicQuantizeMatMul", 13, x(2, 5), *columns, noise(3))
     yield form("com.microsoft.FusedMatMul", 13, x(2, 3, 4), x(2, 5, 4), transB=1, alpha=0.5)
+
+
+def sampling() -> Iterator[Form]:
+    paddings = ["zeros", "border", "reflection"]
+    for mode, padding, aligned in product(["linear", "nearest"], paddings, (0, 1)):
+        attrs: dict[str, Any] = {"mode": mode, "padding_mode": padding, "align_corners": aligned}
+        yield form("GridSample", 20, x(2, 3, 4, 5), x(2, 3, 6, 2), **attrs)
+        yield form("GridSample", 20, x(2, 3, 4, 5, 2), x(2, 3, 2, 4, 3), **attrs)
+    regions = floats(1, 2, 9, 14, -6, 3, 30, 3.5, 4, 4, 4, 4).reshape(3, 4)
+    for opset, ratio, count in product((10, 16), (0, 2), (3, 0)):
+        inputs = (x(2, 3, 8, 9), Given(regions[:count]), Given(ints(1, 0, 1)[:count]))
+        attrs = {"output_height": 2, "output_width": 3, "sampling_ratio": ratio}
+        yield form("RoiAlign", opset, *inputs, spatial_scale=0.5, **attrs)
+    for onesided in (0, 1):
+        yield form("STFT", 17, x(2, 50, 1), np.array(5), noise(16), onesided=onesided)
+    for centred in (0, 1):
+        limits = (ints(7), floats(0.3), floats(-0.5))
+        boxes = Given(abs(noise(2, 40, 4)))
+        yield form("NonMaxSuppression", 11, boxes, x(2, 3, 40), *limits, center_point_box=centred)
+
+
+def optimised() -> Iterator[Form]:
+    """What ONNX Runtime's optimiser makes of a BERT."""
+    mask = np.array([[1, 1, 1], [1, 1, 0]], np.int32)
+    ids, tables = Given(whole(np.int32, 2, 3, most=5)), [noise(5, 8) for _ in range(3)]
+    inputs = (ids, ids, *tables, noise(8), noise(8), Given(mask))
+    yield form("com.microsoft.EmbedLayerNormalization", 13, *inputs, outputs=2)
+    limits = [np.array(it, np.int32) for it in ([3, 2], [3, 3, 1, 0])]
+    for given in (None, *map(Given, [mask, *limits])):
+        operands = (x(2, 3, 8), noise(8, 24), noise(24), given)
+        yield form("com.microsoft.Attention", 13, *operands, num_heads=2)
+    operands = (x(2, 3, 8), x(2, 3, 8), noise(8), noise(8))
+    yield form("com.microsoft.SkipLayerNormalization", 13, *operands, epsilon=1e-5)
+    yield from (
+        form(f"com.microsoft.{op}", 13, x(2, 8), noise(8)) for op in ("BiasGelu", "FastGelu")
+    )
 
 
 def types() -> Iterator[Form]:
@@ -178,7 +222,17 @@ def types() -> Iterator[Form]:
     yield form("ReduceSum", 13, Given(ints(2**30, 2**30, 2**30)))
     for dtype in (np.int64, np.int32, np.uint8, np.int8, np.bool_, np.float16):
         a, b = (Given(whole(dtype, 3, 4, most=2 if dtype == np.bool_ else 9)) for _ in range(2))
-        for op in ["Abs", "Neg", "Sign", "Relu", "NonZero", "Trilu", "ArgMax", "ArgMin", "Transpose"]:
+        for op in [
+            "Abs",
+            "Neg",
+            "Sign",
+            "Relu",
+            "NonZero",
+            "Trilu",
+            "ArgMax",
+            "ArgMin",
+            "Transpose",
+        ]:
             yield form(op, 14, a)
         for op in ["Add", "Max", "Min", "Equal", "Less", "Sum", "PRelu"]:
             yield form(op, 16, a, b)
@@ -202,7 +256,9 @@ def empty() -> Iterator[Form]:
     yield form("ReduceSum", 13, none, ints(0))
     yield form("Reshape", 13, none, ints(-1, 2))
     yield form("Conv", 11, x(0, 2, 5, 5), noise(3, 2, 3, 3))
-    yield form("NonMaxSuppression", 11, x(1, 5, 4), x(1, 1, 5), ints(2**63 - 1), floats(0.5), floats(9))
+    yield form(
+        "NonMaxSuppression", 11, x(1, 5, 4), x(1, 1, 5), ints(2**63 - 1), floats(0.5), floats(9)
+    )
 
 
 def body(nodes: list[onnx.NodeProto], inputs: dict[str, int], outputs: dict[str, int]) -> Any:
@@ -273,7 +329,8 @@ def declared(name: str, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -> 
 if __name__ == "__main__":
     onnxruntime.set_default_logger_severity(4)
     numbers: Counter[str] = Counter()
-    for group in (versions, windows, resizing, recurrent, quantised, types, empty, control):
+    groups = [versions, windows, resizing, recurrent, quantised, sampling, optimised]
+    for group in (*groups, types, empty, control):
         for each in group():
             stem = f"form_{group.__name__}_{each[0].rpartition('.')[2].lower()}"
             numbers[stem] += 1

@@ -19,14 +19,18 @@ class Models:
         nodes, weights = [], []
         with data.open("wb") as out:
             for layer in range(layers):
-                weight = TensorProto(name=f"w{layer}", data_type=TensorProto.FLOAT, dims=(side, side))
+                weight = TensorProto(
+                    name=f"w{layer}", data_type=TensorProto.FLOAT, dims=(side, side)
+                )
                 weight.data_location = TensorProto.EXTERNAL
                 place = {"location": data.name, "offset": out.tell(), "length": matrix.nbytes}
                 for key, value in place.items():
                     weight.external_data.add(key=key, value=str(value))
                 np.roll(matrix, layer, axis=0).tofile(out)
                 weights.append(weight)
-                nodes.append(helper.make_node("MatMul", [f"x{layer}", weight.name], [f"x{layer + 1}"]))
+                nodes.append(
+                    helper.make_node("MatMul", [f"x{layer}", weight.name], [f"x{layer + 1}"])
+                )
         first, last = (
             helper.make_tensor_value_info(f"x{layer}", TensorProto.FLOAT, ["rows", side])
             for layer in (0, layers)
@@ -64,7 +68,9 @@ class Models:
         """One chunk for Silero VAD: a noisy tone, and a state as if from earlier chunks."""
         random = np.random.default_rng(0)
         time = np.arange(rate * 36 // 1000) / rate
-        sound = 0.3 * np.sin(2 * np.pi * 180 * time) + 0.05 * random.standard_normal((batch, len(time)))
+        sound = 0.3 * np.sin(2 * np.pi * 180 * time) + 0.05 * random.standard_normal(
+            (batch, len(time))
+        )
         state = 0.1 * random.standard_normal((2, batch, 128))
         arrays: dict[str, Any] = {"input": sound.astype(np.float32), "sr": np.array(rate)}
         np.savez(file, state=state.astype(np.float32), **arrays)

@@ -4,30 +4,49 @@ use coreloom_abi::{DType, Result};
 
 use super::emit::Val;
 use super::site::Site;
-use super::{detection, refuse, refuse_if};
+use super::{detection, fused, refuse, refuse_if, sampling, spectrum};
 
 /// The lowering of an operator with one output.
 pub type Formula = for<'e> fn(&mut Site<'e>) -> Result<Val<'e>>;
 
-pub fn find(op: &str) -> Option<Formula> {
+/// An operator's lowering, and the attributes that it knows.
+pub fn find(op: &str) -> Option<(Formula, &'static str)> {
     Some(match op {
-        "ArgMax" | "ArgMin" => arg_extreme,
-        "Celu" => celu,
-        "Compress" => compress,
-        "GlobalLpPool" => global_lp_pool,
-        "GroupNormalization" => group_normalization,
-        "Hardmax" => hardmax,
-        "IsInf" => is_inf,
-        "LRN" => local_response_normalization,
-        "MeanVarianceNormalization" => mean_variance_normalization,
-        "Mish" => mish,
-        "NonMaxSuppression" => detection::non_max_suppression,
-        "Selu" => selu,
-        "Shrink" => shrink,
-        "Sign" => sign,
-        "SpaceToDepth" => space_to_depth,
-        "ThresholdedRelu" => thresholded_relu,
-        "com.microsoft.FusedMatMul" => fused_matmul,
+        "AffineGrid" => (sampling::affine_grid, "align_corners"),
+        "ArgMax" | "ArgMin" => (arg_extreme, "axis keepdims select_last_index"),
+        "BlackmanWindow" | "HammingWindow" | "HannWindow" => {
+            (spectrum::window, "alpha beta output_datatype periodic")
+        }
+        "Celu" => (celu, "alpha"),
+        "CenterCropPad" => (center_crop_pad, "axes"),
+        "Compress" => (compress, "axis"),
+        "GlobalLpPool" => (global_lp_pool, "p"),
+        "GridSample" => (sampling::grid_sample, "align_corners mode padding_mode"),
+        "GroupNormalization" => (group_normalization, "epsilon num_groups stash_type"),
+        "Hardmax" => (hardmax, "axis"),
+        "IsInf" => (is_inf, "detect_negative detect_positive"),
+        "LRN" => (local_response_normalization, "alpha beta bias size"),
+        "MeanVarianceNormalization" => (mean_variance_normalization, "axes epsilon"),
+        "Mish" => (mish, ""),
+        "NonMaxSuppression" => (detection::non_max_suppression, "center_point_box"),
+        "RoiAlign" => (
+            sampling::roi_align,
+            "coordinate_transformation_mode mode \
+             output_height output_width sampling_ratio spatial_scale",
+        ),
+        "Selu" => (selu, "alpha gamma"),
+        "Shrink" => (shrink, "bias lambd"),
+        "Sign" => (sign, ""),
+        "SpaceToDepth" => (space_to_depth, "blocksize mode"),
+        "ThresholdedRelu" => (thresholded_relu, "alpha"),
+        "com.microsoft.Attention" => (
+            fused::attention,
+            "do_rotary mask_filter_value num_heads \
+             qkv_hidden_sizes scale unidirectional",
+        ),
+        "com.microsoft.FusedMatMul" => {
+            (fused_matmul, "alpha transA transB transBatchA transBatchB")
+        }
         _ => return None,
     })
 }
@@ -127,6 +146,19 @@ fn compress<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
     })
 }
 
+fn center_crop_pad<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
+    let (x, rank) = (site.input(0)?, site.known_rank(0)? as i64);
+    let axes = site
+        .node
+        .ints("axes")?
+        .map_or_else(|| Vec::from_iter(0..rank), Vec::from);
+    let node = x.map("Shape").node("ScatterElements").input(axes);
+    let growth = node.input(site.input(1)?).output() - x.map("Shape");
+    // Division rounds towards zero, so the odd element is added or taken at the end.
+    let before = growth / 2;
+    Ok(x.zip("Pad", before.concat(0, &[growth - before])))
+}
+
 fn space_to_depth<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
     let (x, block) = (site.input(0)?, site.required_int("blocksize")?);
     let order = match site.node.string_or("mode", "DCR")? {
@@ -187,7 +219,7 @@ fn mean_variance_normalization<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {
     );
     let centred = x - x.reduce("ReduceMean", axes);
     let variance = (centred * centred).reduce("ReduceMean", axes);
-    Ok(centred / (variance.map("Sqrt") + 1e-9))
+    Ok(centred / (variance.map("Sqrt") + site.node.float_or("epsilon", 1e-9)?))
 }
 
 fn global_lp_pool<'e>(site: &mut Site<'e>) -> Result<Val<'e>> {

@@ -4,16 +4,19 @@
 //!
 //! - `types` deals with the element types that rten lacks.
 //! - `repairs` and `windows` deal with operators that rten reads otherwise than ONNX means.
-//! - `formulas`, `quantized`, `recurrent`, `detection` and `control` spell operators out.
+//! - The others spell out operators that rten lacks, in terms of those that it has.
 
 mod control;
 mod detection;
 mod emit;
 mod formulas;
+mod fused;
 mod quantized;
 mod recurrent;
 mod repairs;
+mod sampling;
 mod site;
+mod spectrum;
 mod types;
 mod windows;
 
@@ -149,11 +152,20 @@ impl<'e> Scope<'e> {
 /// Lowers a node whose inputs already have types that rten can use for it.
 fn operator<'e>(site: &mut Site<'e>) -> Result<Vec<Val<'e>>> {
     let op = site.node.qualified_op();
-    if let Some(formula) = formulas::find(&op).or_else(|| quantized::find(&op)) {
+    if let Some((formula, known)) = formulas::find(&op) {
+        for name in site.node.attributes.keys() {
+            let is_known = known.split(' ').any(|it| it == name);
+            refuse_if(!is_known, &format!("the attribute `{name}`"))?;
+        }
+        return Ok(vec![formula(site)?]);
+    }
+    if let Some(formula) = quantized::find(&op) {
         return Ok(vec![formula(site)?]);
     }
     match op.as_str() {
         "DynamicQuantizeLinear" => Ok(quantized::quantise_dynamically(site.input(0)?)),
+        "com.microsoft.EmbedLayerNormalization" => fused::embed(site),
+        "STFT" => spectrum::stft(site),
         "If" => control::branch(site),
         "Loop" => control::repeat(site),
         "Scan" => control::scan(site),

@@ -38,7 +38,6 @@ fn check(site: &Site) -> Result<()> {
         "Pad" => check_pad(site),
         "ConstantOfShape" => node.tensor("value")?.map_or(Ok(()), types::check_range),
         "QuantizeLinear" | "DequantizeLinear" => refuse_if(site.rank(1) > Some(1), "`block_size`"),
-        "GridSample" => refuse_if(site.rank(0) > Some(4), "a grid in 3-D"),
         "Attention" => {
             refuse_if(outputs > 3, "the output `qk_matmul_output`")?;
             refuse_if(has(3) && has(6), "a mask together with `nonpad_kv_seqlen`")

@@ -139,7 +139,10 @@ impl<'e> Site<'e> {
         };
         if let Err(error) = load(alone.to_model()) {
             let own_words = error.message.rsplit("operator error: ").next();
-            return refuse(own_words.unwrap_or_default());
+            return refuse(match own_words.unwrap_or_default() {
+                words if words.ends_with("or not enabled") => "the operator is not implemented",
+                words => words,
+            });
         }
         if accepted.len() == REMEMBERED_FORMS {
             accepted.clear();

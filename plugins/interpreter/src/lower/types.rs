@@ -27,11 +27,13 @@ const ANY_TYPE: &str = "Cast CastLike ConvInteger DequantizeLinear Flatten Gathe
     Unsqueeze";
 
 /// Operators that take int32 as well as float32.
-const INTEGER: &str = "Abs Add And ArgMax ArgMin Clip Compress Concat ConstantOfShape CumSum Div Equal \
-    Expand EyeLike GatherElements GatherND Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul \
-    Neg NonZero Not OneHot Or Pad Pow Range ReduceL1 ReduceMax ReduceMin ReduceProd ReduceSum \
-    ReduceSumSquare ReverseSequence Scatter ScatterElements ScatterND Sign Slice SpaceToDepth Split \
-    Sub Sum Tile TopK Trilu Where Xor";
+const INTEGER: &str = "\
+    Abs Add And ArgMax ArgMin BitCast BlackmanWindow CenterCropPad Clip Compress Concat \
+    ConstantOfShape CumSum Div Equal Expand EyeLike GatherElements GatherND Greater \
+    GreaterOrEqual HammingWindow HannWindow Less LessOrEqual Max Min Mod Mul Neg NonZero Not \
+    OneHot Or Pad Pow Range ReduceL1 ReduceMax ReduceMin ReduceProd ReduceSum ReduceSumSquare \
+    ReverseSequence Scatter ScatterElements ScatterND Sign Slice SpaceToDepth Split Sub Sum Tile \
+    TopK Trilu Where Xor";
 
 /// Operators that take only float32, and merely select among their input's elements.
 const SELECTING: &str = "DepthToSpace MaxPool Relu";
@@ -109,7 +111,7 @@ pub fn lower<'e>(site: &mut Site<'e>) -> Result<Vec<Val<'e>>> {
         (1, true) if dtype != DType::Bool => widened(site, dtype, DType::I32),
         (1, false) if listed(SELECTING, node) => widened(site, dtype, DType::F32),
         (_, false) if node.version().is_some() => {
-            refuse(format!("{} of {dtype} is not supported", node.op))
+            refuse(format!("the operator is not implemented for {dtype}"))
         }
         _ => {
             if dtype == DType::I64 {

@@ -97,7 +97,10 @@ fn dims(facts: &Facts) -> Option<Vec<Dim>> {
 /// The facts of the outputs of a node that has no body.
 fn outputs(call: Call) -> Vec<Facts> {
     let is_standard = call.node.domain.is_empty() && call.node.version().is_some();
-    let shapes = is_standard.then(|| shapes::outputs(call)).flatten();
+    let shapes = match is_standard {
+        true => shapes::outputs(call),
+        false => shapes::contributed(call),
+    };
     let mut shapes = shapes.into_iter().flatten();
     let mut outputs: Vec<Facts> = (0..call.node.outputs.len())
         .map(|position| Facts::shaped(types::output(call, position), shapes.next()))

@@ -62,6 +62,31 @@ pub(super) fn outputs(call: Call) -> Option<Vec<Shape>> {
     })
 }
 
+/// Likewise for ONNX Runtime's own operators. Devices need at least the ranks of what follows.
+pub(super) fn contributed(call: Call) -> Option<Vec<Shape>> {
+    let same = || call.shape(0).map(Shape::from);
+    let op = call.node.qualified_op();
+    Some(vec![match op.strip_prefix("com.microsoft.") {
+        None if op == "SimplifiedLayerNormalization" => same()?,
+        Some("Gelu" | "BiasGelu" | "FastGelu" | "QuickGelu" | "RotaryEmbedding") => same()?,
+        Some("QLinearSigmoid" | "QLinearLeakyRelu" | "QLinearSoftmax") => same()?,
+        Some("SkipLayerNormalization" | "SkipSimplifiedLayerNormalization") => same()?,
+        Some("MatMulNBits" | "QLinearAveragePool" | "QLinearGlobalAveragePool") => {
+            unknown_shape(same()?.len())
+        }
+        Some("QLinearAdd" | "QLinearMul") => broadcast(&[call.shape(0)?, call.shape(3)?])?,
+        Some("FusedMatMul" | "DynamicQuantizeMatMul" | "MatMulIntegerToFloat") => {
+            let ranks = [same()?.len(), call.shape(1)?.len()];
+            (!ranks.contains(&1)).then(|| unknown_shape(ranks[0].max(ranks[1])))?
+        }
+        Some("QGemm") => unknown_shape(2),
+        Some("Attention" | "EmbedLayerNormalization") => unknown_shape(3),
+        Some("MultiHeadAttention" | "GroupQueryAttention") => unknown_shape(3),
+        Some("DynamicQuantizeLSTM") => unknown_shape(4),
+        _ => return None,
+    }])
+}
+
 fn output(call: Call) -> Option<Shape> {
     let op = call.op();
     match op {

@@ -78,6 +78,9 @@ fn special(call: Call, position: usize) -> Option<Type> {
 /// ONNX Runtime's own operators that its optimisers and quantisers leave in published models. A
 /// known type lets the rest of such a model stay on other devices.
 fn contributed(call: Call, position: usize) -> Option<Type> {
+    if (call.op(), position) == ("EmbedLayerNormalization", 1) {
+        return Some(DType::I32.into());
+    }
     let like = match (call.op(), position) {
         ("Attention" | "MultiHeadAttention" | "GroupQueryAttention" | "RotaryEmbedding", 0) => 0,
         ("Gelu" | "BiasGelu" | "FastGelu" | "QuickGelu" | "FusedConv" | "FusedGemm", 0) => 0,
