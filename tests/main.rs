@@ -5,10 +5,13 @@
 pub mod models;
 pub mod support;
 
+mod bench;
 mod command;
 mod config;
 mod devices;
 mod files;
+mod hub;
+mod inference;
 mod library;
 #[cfg(target_os = "linux")]
 mod manual;
@@ -17,5 +20,6 @@ mod placement;
 #[cfg(target_os = "linux")]
 mod plugins;
 mod sharing;
+mod run;
 mod simulate;
 mod topology;

@@ -20,6 +20,15 @@ pub fn adder() -> Vec<u8> {
     graph.build().unwrap().to_bytes()
 }
 
+/// `y = max(x, 0)`, for floats of shape `[rows, 3]`.
+pub fn rectifier() -> Vec<u8> {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F32, vec!["rows".into(), 3.into()]);
+    let y = graph.op("Relu", &[x]);
+    graph.output("y", y);
+    graph.build().unwrap().to_bytes()
+}
+
 /// A residual network from `image`, `[batch, 3, 32, 32]`, to ten `logits`.
 pub fn classifier() -> Vec<u8> {
     let mut net = Net::new();

@@ -48,7 +48,6 @@ fn the_same_seed_gives_the_same_bytes_and_another_does_not() {
 }
 
 #[test]
-#[ignore = "needs the bench command"]
 fn it_reports_what_bench_does() {
     let folder = desk(&CONFIG.replace("Reserved(cores: 2)", "Shared"));
     let predicted = simulate(&folder, "--format json").json();

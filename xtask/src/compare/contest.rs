@@ -31,9 +31,9 @@ pub fn run(args: &Args, engines: &Engines) -> Result<()> {
         let rate = capacity(engines, &entrants, &text, &cpus)? / 4.0;
         choose(&mut entrants, &args.setup)?;
         let rounds = arrivals(args.requests as usize, rate);
-        let minutes = (entrants.len() * args.requests as usize) as f64 / rate / 60.0;
+        let minutes = ((entrants.len() * args.requests as usize) as f64 / rate / 60.0).ceil();
         println!(
-            "\nThe contest on {} cores, about {minutes:.0} minutes: {} requests for minilm:128 at \
+            "\nThe contest on {} cores, about {minutes} min: {} requests for minilm:128 at \
              {rate:.1} a second,\na quarter of ONNX Runtime's capacity, beside resnet50 flat out",
             cpus.len(),
             args.requests
@@ -234,7 +234,7 @@ fn print(entrants: &[Entrant], scores: &[Score]) {
             cell(alone.map(|alone| score.p50_ms / alone.p50_ms)),
             cell(alone.map(|alone| score.p99_ms / alone.p99_ms)),
             cell(entrant.has_batch.then_some(score.batches_a_second)),
-            cell(score.leftover_share),
+            cell(score.leftover_share.filter(|_| entrant.has_batch)),
             entrant.meaning,
         );
     }

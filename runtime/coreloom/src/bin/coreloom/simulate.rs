@@ -11,6 +11,7 @@ use coreloom::config::Environment;
 use coreloom::{Config, Detail, Host, Model, Plan, Topology};
 use coreloom_simulator::{Prediction, Settings, comparison, simulate};
 
+use crate::bench::parse_seconds;
 use crate::topology::{machine_help, measured};
 
 #[derive(clap::Args)]
@@ -164,12 +165,4 @@ fn time_engines_of(model: &Model) -> Result<BTreeMap<String, Duration>> {
         Some((device.to_owned(), Duration::from_secs_f64(step.ms / 1e3)))
     });
     Ok(engines.collect())
-}
-
-fn parse_seconds(text: &str) -> Result<Duration, String> {
-    const WEEK: f64 = 7.0 * 24.0 * 3600.0;
-    match text.parse() {
-        Ok(seconds) if seconds > 0.0 && seconds <= WEEK => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err(format!("expected a number above 0 and up to {WEEK}")),
-    }
 }

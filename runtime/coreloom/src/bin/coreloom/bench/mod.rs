@@ -85,6 +85,7 @@ fn measure(host: &Host, subjects: &[Subject], args: &Args) -> Result<(Report, Me
             (None, false) => {}
         }
     }
+    tracing::info!("sending requests for {:?}", args.seconds);
     let (busy_before, start) = (host.busy_time(), Instant::now());
     let window = start..start + args.seconds;
     let logs = traffic::send(host, subjects, &window, args.trace.is_some())?;
@@ -136,7 +137,7 @@ fn write_trace(file: File, subjects: &[Subject], measured: &Measured) -> io::Res
     trace.finish().map(drop)
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, String> {
+pub fn parse_seconds(text: &str) -> Result<Duration, String> {
     const WEEK: f64 = 7.0 * 24.0 * 3600.0;
     match text.parse() {
         Ok(seconds) if seconds > 0.0 && seconds <= WEEK => Ok(Duration::from_secs_f64(seconds)),
