@@ -54,7 +54,7 @@ fn evaluate(
         // Only their sizes matter, and zeroed pages cost nothing until they are touched.
         let blank = stage.outputs().iter().map(|view| {
             let zeros = Bytes::from(vec![0; view.bytes() as usize]);
-            Constant::new(view.dtype, view.shape.clone(), zeros)
+            Constant::new(view.dtype, view.shape.to_vec(), zeros)
         });
         return Ok(Some(blank.collect()));
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use coreloom_abi::{DType, Result};
 
-use crate::plan::{Planner, View};
+use crate::plan::{PerAxis, Planner, View};
 
 /// A tensor as it lies in memory: blocks of `len` runs of `inner` elements, where `len` is the
 /// size of the axis.
@@ -13,7 +13,7 @@ pub struct Along {
     pub input: View,
     pub len: usize,
     pub inner: usize,
-    order: Vec<usize>,
+    order: PerAxis<usize>,
     /// The axis's place in `order`.
     place: usize,
 }

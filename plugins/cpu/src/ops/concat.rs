@@ -14,7 +14,7 @@ pub fn concat(site: &mut Site<'_>) -> Result<Operator> {
         // A list of nothing joins anything: exporters start with one.
         let parts: Vec<_> = inputs
             .iter()
-            .filter(|view| view.shape != [0])
+            .filter(|view| view.shape[..] != [0])
             .cloned()
             .collect();
         match parts.first() {

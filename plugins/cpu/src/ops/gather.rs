@@ -7,7 +7,7 @@ use coreloom_abi::{DType, Element, Error, Result};
 use super::along::{Along, rectangles, stretches};
 use super::args::{ensure, refuse_if, single};
 use super::{Site, axis, formula};
-use crate::plan::{Buffers, Cost, Operator, Planner, View, Walk};
+use crate::plan::{Buffers, Cost, Operator, PerAxis, Planner, View, Walk};
 
 /// Calls a function that only moves elements, for the unsigned type of their size.
 macro_rules! by_size {
@@ -164,7 +164,7 @@ pub fn read(planner: &mut Planner, data: &View, places: Places) -> Result<View> 
 /// The places in a tensor that indices name, which gathering reads and scattering writes.
 pub struct Places {
     /// That of the elements that are read or written.
-    pub shape: Vec<usize>,
+    pub shape: PerAxis<usize>,
     /// For each of those, its place if every index were 0, and its first index.
     walk: Walk<2>,
     /// The size and the stride of each axis that an index moves along.
@@ -201,9 +201,10 @@ impl Places {
             data.shape
         );
         let (mut base, mut first) = (data.clone(), indices.clone());
-        base.shape.splice(batch..end, rows[batch..].iter().copied());
+        base.shape = [rows, &data.shape[end..]].concat().into();
+        base.strides.drain(batch..end);
         base.strides
-            .splice(batch..end, rows[batch..].iter().map(|_| 0));
+            .insert_many(batch, rows[batch..].iter().map(|_| 0));
         let base = base.broadcast_to(&base.shape)?;
         first.strides.pop();
         first.strides.resize(base.rank(), 0);

@@ -48,7 +48,7 @@ impl Granularity {
         }
         let (axis, mut shape) = (axis(self.axis, input.rank())?, input.shape.clone());
         match self.block {
-            0 => shape = vec![shape[axis]],
+            0 => shape = [shape[axis]][..].into(),
             block => shape[axis] = shape[axis].div_ceil(block as usize),
         }
         ensure!(

@@ -58,7 +58,7 @@ impl Layer {
         let mut as_row = |view: &View| planner.dense(&view.broadcast_to(&input.shape[first..])?);
         let (scale, bias) = (as_row(scale)?, bias.map(as_row).transpose()?);
         let mut order = input.order();
-        order.retain(|&axis| axis < first);
+        order.retain(|axis| *axis < first);
         order.extend(first..input.rank());
         let input = planner.dense(&input.permute(&order))?;
         let output = planner.tensor(DType::F32, &input.shape)?;

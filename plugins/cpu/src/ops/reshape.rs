@@ -4,7 +4,7 @@ use coreloom_abi::{Error, Result};
 
 use super::args::{self, IntList, ensure, refuse_if, single};
 use super::{Site, axis};
-use crate::plan::{Operator, View, broadcast_shape};
+use crate::plan::{Operator, PerAxis, View, broadcast_shape};
 
 pub fn identity(site: &mut Site<'_>) -> Result<Operator> {
     site.dtype(0)?;
@@ -49,14 +49,14 @@ pub fn reshape(site: &mut Site<'_>) -> Result<Operator> {
 }
 
 /// Replaces 0 with the input's size, and -1 with what is left.
-fn resolve(target: &[i64], input: &View, allow_zero: bool) -> Option<Vec<usize>> {
+fn resolve(target: &[i64], input: &View, allow_zero: bool) -> Option<PerAxis<usize>> {
     let open = target.iter().position(|&size| size == -1);
     let size = |(axis, &size): (usize, &i64)| match size {
         0 if !allow_zero => input.shape.get(axis).copied(),
         _ if open == Some(axis) => Some(1),
         _ => usize::try_from(size).ok(),
     };
-    let mut shape: Vec<_> = target.iter().enumerate().map(size).collect::<Option<_>>()?;
+    let mut shape: PerAxis<_> = target.iter().enumerate().map(size).collect::<Option<_>>()?;
     if let Some(open) = open {
         // A 0 that both shapes have cancels, as it does for an empty batch.
         let len = |shape: &[usize]| {

@@ -15,7 +15,7 @@ mod walk;
 pub use buffers::Buffers;
 pub use planner::{Cost, Planner, Target, Task, Weight};
 pub use stage::{Bound, Flow, Instruction, Stage};
-pub use view::{BufferId, View, broadcast_shape};
+pub use view::{BufferId, PerAxis, View, broadcast_shape};
 pub use walk::Walk;
 
 use coreloom_abi::{Error, Result};

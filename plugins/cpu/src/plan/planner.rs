@@ -7,7 +7,7 @@ use coreloom_abi::{DType, Element, Error, Loop, Result, Tensor};
 use coreloom_kernels::Kernels;
 
 use super::view::checked_bytes;
-use super::{BufferId, Buffers, View};
+use super::{BufferId, Buffers, PerAxis, View};
 use crate::memory::Block;
 
 /// The machine that loops are shaped for.
@@ -141,7 +141,7 @@ impl Planner {
         shape: &[usize],
         order: &[usize],
     ) -> Result<View> {
-        let stored: Vec<_> = order.iter().map(|&axis| shape[axis]).collect();
+        let stored: PerAxis<_> = order.iter().map(|&axis| shape[axis]).collect();
         Ok(self.tensor(dtype, &stored)?.unpermute(order))
     }
 

@@ -339,7 +339,7 @@ impl Stage {
                 .clone()
                 .expect("outputs are bound");
             // SAFETY: the caller's promise.
-            unsafe { block.into_tensor(view.dtype, view.shape.clone()) }
+            unsafe { block.into_tensor(view.dtype, view.shape.to_vec()) }
         });
         tensors.collect()
     }

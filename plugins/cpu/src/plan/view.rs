@@ -3,6 +3,11 @@
 use std::ops::Range;
 
 use coreloom_abi::{DType, Error, Result};
+use smallvec::{SmallVec, smallvec};
+
+/// An entry for each axis. The usual ranks need no allocation, which would otherwise take half the
+/// time of planning.
+pub type PerAxis<T> = SmallVec<[T; 5]>;
 
 /// A buffer of a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -10,13 +15,24 @@ pub struct BufferId(pub(super) usize);
 
 /// Element `index` is at `offset + sum(index * strides)` in the buffer, counted in elements.
 /// A stride of 0 repeats an element, and a negative one runs backwards.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct View {
     pub(super) buffer: BufferId,
     pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub strides: Vec<isize>,
+    pub shape: PerAxis<usize>,
+    pub strides: PerAxis<isize>,
     pub offset: isize,
+}
+
+// The derived one would copy the entries one at a time.
+impl Clone for View {
+    fn clone(&self) -> Self {
+        Self {
+            shape: PerAxis::from_slice(&self.shape),
+            strides: PerAxis::from_slice(&self.strides),
+            ..*self
+        }
+    }
 }
 
 /// The size of a tensor, unless no machine could hold it. So sums of costs cannot overflow.
@@ -30,8 +46,8 @@ pub(super) fn checked_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
 }
 
 /// The strides of a row-major tensor.
-pub fn dense_strides(shape: &[usize]) -> Vec<isize> {
-    let mut strides = vec![1; shape.len()];
+pub fn dense_strides(shape: &[usize]) -> PerAxis<isize> {
+    let mut strides = smallvec![1; shape.len()];
     for axis in (1..shape.len()).rev() {
         strides[axis - 1] = strides[axis] * shape[axis].max(1) as isize;
     }
@@ -61,7 +77,7 @@ impl View {
         Self {
             buffer,
             dtype,
-            shape: shape.to_vec(),
+            shape: PerAxis::from_slice(shape),
             strides: dense_strides(shape),
             offset: 0,
         }
@@ -98,9 +114,9 @@ impl View {
 
     /// The axes from the longest stride to the shortest: `[0, 2, 3, 1]` for channels-last. Axes
     /// that say nothing, being of size 1 or repeated, keep their places.
-    pub fn order(&self) -> Vec<usize> {
+    pub fn order(&self) -> PerAxis<usize> {
         let telling = |&axis: &usize| self.shape[axis] > 1 && self.strides[axis] != 0;
-        let mut sorted: Vec<_> = (0..self.rank()).filter(telling).collect();
+        let mut sorted: PerAxis<_> = (0..self.rank()).filter(telling).collect();
         sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].abs()));
         let mut sorted = sorted.into_iter();
         let pick = |axis| {
@@ -133,7 +149,7 @@ impl View {
 
     /// Moves one axis, and keeps the others in order.
     pub fn move_axis(&self, from: usize, to: usize) -> Self {
-        let mut axes: Vec<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
+        let mut axes: PerAxis<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
         axes.insert(to, from);
         self.permute(&axes)
     }
@@ -178,7 +194,7 @@ impl View {
             || Error::invalid_input(format!("{:?} does not broadcast to {shape:?}", self.shape));
         checked_bytes(self.dtype, shape)?;
         let added = shape.len().checked_sub(self.rank()).ok_or_else(wrong)?;
-        let mut strides = vec![0; shape.len()];
+        let mut strides = smallvec![0; shape.len()];
         for (axis, &size) in self.shape.iter().enumerate() {
             if size == shape[added + axis] {
                 strides[added + axis] = self.strides[axis];
@@ -187,7 +203,7 @@ impl View {
             }
         }
         Ok(Self {
-            shape: shape.to_vec(),
+            shape: PerAxis::from_slice(shape),
             strides,
             ..*self
         })
@@ -216,7 +232,7 @@ impl View {
             }
         }
         Some(Self {
-            shape: shape.to_vec(),
+            shape: PerAxis::from_slice(shape),
             strides,
             ..*self
         })
@@ -276,7 +292,7 @@ mod tests {
     #[test]
     fn order_finds_channels_last() {
         let image = View::dense(BufferId(0), DType::F32, &[1, 5, 6, 3]).move_axis(3, 1);
-        assert_eq!(image.order(), [0, 2, 3, 1]);
+        assert_eq!(image.order()[..], [0, 2, 3, 1]);
         assert!(!image.is_dense() && image.permute(&image.order()).is_dense());
     }
 }

@@ -4,20 +4,20 @@ use std::ops::Range;
 
 use coreloom_abi::MAX_RANK;
 
-use super::View;
+use super::{PerAxis, View};
 
 /// Row-major order over `N` views, with axes merged wherever every view allows, so that the
 /// innermost runs are as long as they can be. Permute the views first for another order.
 #[derive(Clone, Debug)]
 pub struct Walk<const N: usize> {
     /// Each axis's size and its stride in each view, outermost first. Never empty.
-    pub axes: Vec<(usize, [isize; N])>,
+    pub axes: PerAxis<(usize, [isize; N])>,
     pub offsets: [isize; N],
 }
 
 impl<const N: usize> Walk<N> {
     pub fn new(views: [&View; N]) -> Self {
-        let mut axes: Vec<(usize, [isize; N])> = Vec::new();
+        let mut axes: PerAxis<(usize, [isize; N])> = PerAxis::new();
         for (axis, &size) in views[0]
             .shape
             .iter()

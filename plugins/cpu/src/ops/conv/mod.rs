@@ -58,7 +58,7 @@ pub fn conv(site: &mut Site<'_>) -> Result<Operator> {
         let input = inputs.at(0)?;
         let filter_shape = match &constant {
             Some((_, shape)) => shape,
-            None => &inputs.at(WEIGHTS)?.shape,
+            None => &inputs.at(WEIGHTS)?.shape[..],
         };
         check_filters(filter_shape, groups, &window)?;
         let (outputs, channels, kernel) = (filter_shape[0], filter_shape[1], &filter_shape[2..]);
@@ -202,7 +202,7 @@ fn epilogue(
         *residual = planner.dense(&as_image(&residual.broadcast_to(shape)?))?;
     }
     if let Some(bias) = inputs.get(BIAS) {
-        if bias.shape != [shape[1]] {
+        if bias.shape[..] != [shape[1]] {
             let message = format!(
                 "a bias of {:?} does not suit {} channels",
                 bias.shape, shape[1]

@@ -109,7 +109,7 @@ pub fn conv_transpose(site: &mut Site<'_>) -> Result<Operator> {
     Ok(Box::new(move |planner, inputs| {
         let input = inputs.at(0)?;
         let (right, filter_shape) = match &constant {
-            Some((packed, shape)) => (packed.view(planner), shape),
+            Some((packed, shape)) => (packed.view(planner), &shape[..]),
             None => {
                 let filters = inputs.at(WEIGHTS)?;
                 check_filters(&filters.shape, groups, &spread.window)?;
@@ -120,7 +120,7 @@ pub fn conv_transpose(site: &mut Site<'_>) -> Result<Operator> {
                 ];
                 let matrices =
                     planner.reshape(&filters.move_axis(1, filters.rank() - 1), &shape)?;
-                (Packed::new(planner, &matrices)?, &filters.shape)
+                (Packed::new(planner, &matrices)?, &filters.shape[..])
             }
         };
         check_input(input, filter_shape, filter_shape[0])?;
