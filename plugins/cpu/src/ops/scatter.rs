@@ -16,7 +16,10 @@ const UPDATES: usize = 16 << 10;
 const MAX_LOOPS: usize = 4096;
 
 /// What an element becomes, given its value and an update.
-fn merger<L: Lane>(reduction: &str) -> Result<Option<fn(L, L) -> L>> {
+type Merge<L> = fn(L, L) -> L;
+
+/// `None` replaces the element.
+fn merger<L: Lane>(reduction: &str) -> Result<Option<Merge<L>>> {
     Ok(Some(match reduction {
         "none" => return Ok(None),
         "add" => L::plus,
@@ -68,7 +71,7 @@ fn write<L: Lane>(
     output: &View,
     places: Places,
     updates: &View,
-    merge: Option<fn(L, L) -> L>,
+    merge: Option<Merge<L>>,
 ) {
     let (len, each) = (updates.len(), UPDATES.max(updates.len() / MAX_LOOPS));
     let (total, loops, places) = (places.cost(), len.div_ceil(each) as u64, Arc::new(places));
