@@ -19,7 +19,7 @@ mod partitions;
 mod placement;
 #[cfg(target_os = "linux")]
 mod plugins;
-mod sharing;
 mod run;
+mod sharing;
 mod simulate;
 mod topology;
