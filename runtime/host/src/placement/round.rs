@@ -28,6 +28,9 @@ pub struct Question<'a> {
 /// For each tenant, the alternative to try, or `None` to leave it out.
 pub type Choices = [Option<usize>];
 
+/// A tenant, and the placer that it is trying.
+type Asker<'a> = (usize, &'a Opened);
+
 /// A demand that cannot be met, which is nobody's fault.
 #[derive(Clone, Debug)]
 pub struct Refusal {
@@ -103,7 +106,7 @@ impl<'a> Round<'a> {
     }
 
     /// The tenants of each placer, in the order of asking.
-    fn by_placer(&self) -> BTreeMap<(Option<i32>, &'a str), Vec<(usize, &'a Opened)>> {
+    fn by_placer(&self) -> BTreeMap<(Option<i32>, &'a str), Vec<Asker<'a>>> {
         let mut placers = BTreeMap::<_, Vec<_>>::new();
         for tenant in 0..self.choices.len() {
             if let Some(Alternative::Placer(opened)) = self.choice(tenant) {
@@ -115,7 +118,7 @@ impl<'a> Round<'a> {
         placers
     }
 
-    fn ask(&mut self, askers: &[(usize, &Opened)]) -> Result<(), ConfigError> {
+    fn ask(&mut self, askers: &[Asker]) -> Result<(), ConfigError> {
         let Question {
             ceiling, moment, ..
         } = self.question;
@@ -175,7 +178,7 @@ impl<'a> Round<'a> {
             })
     }
 
-    fn accept(&mut self, asker: (usize, &Opened), grant: Grant) -> Result<(), ConfigError> {
+    fn accept(&mut self, asker: Asker, grant: Grant) -> Result<(), ConfigError> {
         let tenant = &self.question.tenants[asker.0];
         if let Some(offence) = self.offence(&grant) {
             let message = format!("gave an illegal answer: {tenant} would get {offence}");
@@ -288,7 +291,7 @@ impl<'a> Round<'a> {
         });
     }
 
-    fn fault(&self, (tenant, opened): (usize, &Opened), what: String) -> ConfigError {
+    fn fault(&self, (tenant, opened): Asker, what: String) -> ConfigError {
         let Question {
             config, tenants, ..
         } = self.question;
