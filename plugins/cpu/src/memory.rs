@@ -3,7 +3,7 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::sync::Arc;
 
-use coreloom_abi::{DType, Error, ErrorKind, Result, Tensor};
+use coreloom_abi::{Bytes, DType, Error, ErrorKind, Result, Tensor};
 use memmap2::MmapMut;
 
 /// A cache line, and the widest vector.
@@ -31,6 +31,7 @@ unsafe impl Sync for Block {}
 enum Allocation {
     Heap(*mut u8, Layout),
     Mapped(#[expect(dead_code, reason = "unmapped on drop")] MmapMut),
+    Shared(#[expect(dead_code, reason = "released on drop")] Bytes),
 }
 
 // SAFETY: the pointer is only freed.
@@ -48,6 +49,14 @@ impl Drop for Allocation {
 }
 
 impl Block {
+    /// A size that holds `len` bytes and takes about as many pages.
+    pub fn roomy(len: usize) -> usize {
+        match len >= MAPPED_BYTES {
+            true => len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len),
+            false => len,
+        }
+    }
+
     pub fn new(len: usize) -> Result<Self> {
         let refused = || {
             Error::of_kind(
@@ -90,6 +99,18 @@ impl Block {
         // SAFETY: the block is new.
         unsafe { block.as_mut_slice() }.copy_from_slice(bytes);
         Ok(block)
+    }
+
+    /// The same bytes, aligned only as they are.
+    ///
+    /// # Safety
+    /// The block is never written.
+    pub unsafe fn share(bytes: Bytes) -> Self {
+        Self {
+            start: bytes.as_ptr().cast_mut(),
+            len: bytes.len(),
+            owner: Some(Arc::new(Allocation::Shared(bytes))),
+        }
     }
 
     /// # Safety
@@ -164,6 +185,14 @@ impl WeightStore {
         self.expected = self.expected.saturating_sub(padded);
         self.used += padded as u64;
         Ok(rest.part(0, len))
+    }
+
+    /// Counts bytes that were expected, and stay where they are.
+    pub fn share(&mut self, bytes: Bytes) -> Block {
+        self.expected = self.expected.saturating_sub(bytes.len());
+        self.used += bytes.len() as u64;
+        // SAFETY: loops write only the tensors that they made.
+        unsafe { Block::share(bytes) }
     }
 
     pub fn used_bytes(&self) -> u64 {

@@ -101,6 +101,10 @@ impl Program {
         {
             return Ok(arena);
         }
+        // With room to spare, a slightly larger request need not fault in a new one.
+        if budget.try_reserve(Block::roomy(bytes) as u64) {
+            return Block::new(Block::roomy(bytes));
+        }
         budget.reserve(bytes as u64)?;
         Block::new(bytes)
     }

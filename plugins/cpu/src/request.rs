@@ -34,9 +34,10 @@ impl<'a> Request<'a> {
         budget: &'a dyn Budget,
     ) -> Result<Self> {
         let stage = program.first_stage(&inputs)?;
+        budget.reserve(stage.output_bytes())?;
         let arena = program.take_arena(stage.arena_bytes, budget)?;
         // SAFETY: the request keeps the inputs and has the arena to itself.
-        let bound = unsafe { stage.bind(&inputs, &arena, budget)? };
+        let bound = unsafe { stage.bind(&inputs, &arena)? };
         Ok(Self {
             program,
             budget,
@@ -49,10 +50,14 @@ impl<'a> Request<'a> {
     }
 
     fn enter(&mut self, stage: Stage) -> Result<()> {
-        self.budget.reserve(stage.arena_bytes as u64)?;
+        self.budget.reserve(
+            stage
+                .output_bytes()
+                .saturating_add(stage.arena_bytes as u64),
+        )?;
         let arena = Block::new(stage.arena_bytes)?;
         // SAFETY: the request keeps the inputs, and the arena is new.
-        self.bound = unsafe { stage.bind(&self.inputs, &arena, self.budget)? };
+        self.bound = unsafe { stage.bind(&self.inputs, &arena)? };
         (self.stage, self.started) = (Arc::new(stage), 0);
         Ok(())
     }

@@ -16,3 +16,9 @@ pub struct OnnxModel {
     /// or packs each and drops it before turning to the next.
     pub weights: Vec<(String, Bytes)>,
 }
+
+impl OnnxModel {
+    /// How the key of a weight from one of the user's external data files starts. Users are told
+    /// to leave those files alone while the model is loaded, so a device may keep the weight mapped.
+    pub const EXTERNAL: &str = "external-";
+}

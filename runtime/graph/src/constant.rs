@@ -15,6 +15,8 @@ pub struct Constant {
     /// The elements, laid out as ONNX's `raw_data`, and not always aligned. Each string is a
     /// 32-bit length and then its bytes.
     pub bytes: Bytes,
+    /// Whether the user keeps it as external data, which a device may leave mapped.
+    pub is_external: bool,
     /// The file that `bytes` lies in.
     pub(crate) mapping: Option<Mapping>,
 }
@@ -25,6 +27,7 @@ impl Constant {
             ty: ty.into(),
             shape: shape.into(),
             bytes,
+            is_external: false,
             mapping: None,
         }
     }

@@ -154,8 +154,13 @@ impl Writer {
         {
             let place = (constant.bytes.as_ptr(), constant.bytes.len());
             let key = self.keys.entry(place).or_insert_with(|| {
+                let kind = if constant.is_external {
+                    OnnxModel::EXTERNAL
+                } else {
+                    "weight-"
+                };
                 // Some engines accept only the usual extensions.
-                let key = format!("weight-{}.data", weights.len());
+                let key = format!("{kind}{}.data", weights.len());
                 weights.push((key.clone(), constant.lend()));
                 key
             });

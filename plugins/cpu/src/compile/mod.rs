@@ -98,7 +98,8 @@ fn lower(mut graph: Graph, target: Target, weights: &mut Weights) -> Result<Flow
         let operator = ops::build(&mut site).map_err(|error| error.context(node))?;
         let inputs = site.into_remaining_inputs();
         for &id in inputs.iter().flatten() {
-            keep(&graph, id, &mut flow, weights)?;
+            let is_table = node.is("Gather") && node.input(0) == Some(id);
+            keep(&graph, id, is_table, &mut flow, weights)?;
         }
         for id in node.reads() {
             readers[id.0] -= 1;
@@ -113,23 +114,37 @@ fn lower(mut graph: Graph, target: Target, weights: &mut Weights) -> Result<Flow
         });
     }
     for &id in &graph.outputs {
-        keep(&graph, id, &mut flow, weights)?;
+        keep(&graph, id, false, &mut flow, weights)?;
     }
     Ok(flow)
 }
 
-/// Copies a value into the flow if it is a constant. The file may change once the model is loaded.
-fn keep(graph: &Graph, id: ValueId, flow: &mut Flow, weights: &mut Weights) -> Result<()> {
+/// Copies a value into the flow if it is a constant, since the model's file may change once it is
+/// loaded. A table in external data stays mapped: requests read little of it.
+fn keep(
+    graph: &Graph,
+    id: ValueId,
+    is_table: bool,
+    flow: &mut Flow,
+    weights: &mut Weights,
+) -> Result<()> {
     let (Some(constant), None) = (&graph[id].constant, &flow.weights[id.0]) else {
         return Ok(());
     };
     let bytes = &constant.bytes;
-    let block = match weights
-        .pack(&[bytes.len()], |to| to.copy_from_slice(bytes))?
-        .block
-    {
+    let is_aligned = constant
+        .dtype()
+        .is_some_and(|dtype| bytes.as_ptr().addr() % dtype.size() == 0);
+    let block = match &mut weights.store {
+        Some(store) if is_table && constant.is_external && is_aligned => {
+            Some(store.share(bytes.clone()))
+        }
         None if bytes.len() <= SMALL_BYTES => Some(Block::copy_of(bytes)?),
-        block => block,
+        _ => {
+            weights
+                .pack(&[bytes.len()], |to| to.copy_from_slice(bytes))?
+                .block
+        }
     };
     let unusable = || {
         Error::new(format!(

@@ -1,6 +1,6 @@
 //! Driving the operators, and what comes of it: a stretch of loops and the memory that they need.
 
-use coreloom_abi::{Budget, DType, Error, Result, Tensor};
+use coreloom_abi::{DType, Error, Result, Tensor};
 use coreloom_graph::ValueId;
 
 use super::planner::Storage;
@@ -295,16 +295,11 @@ impl Stage {
         }
     }
 
-    /// Gives every buffer an address. `arena` has at least `arena_bytes`.
+    /// Gives every buffer an address. `arena` has at least `arena_bytes`, and the outputs get new blocks.
     ///
     /// # Safety
     /// `inputs` outlive the result, and nothing else uses `arena` meanwhile.
-    pub unsafe fn bind(
-        &self,
-        inputs: &[Tensor<'_>],
-        arena: &Block,
-        budget: &dyn Budget,
-    ) -> Result<Bound> {
+    pub unsafe fn bind(&self, inputs: &[Tensor<'_>], arena: &Block) -> Result<Bound> {
         let mut blocks = vec![None; self.storage.len()];
         for (block, storage) in blocks.iter_mut().zip(&self.storage) {
             if let Storage::Input(position) = *storage {
@@ -317,7 +312,6 @@ impl Stage {
                 blocks[buffer.0] = Some(arena.part(offset, bytes));
             }
         }
-        budget.reserve(self.output_bytes())?;
         for view in self.outputs() {
             blocks[view.buffer.0] = Some(Block::new(view.bytes() as usize)?);
         }

@@ -1,6 +1,6 @@
 //! Matching patterns, backwards from their last node.
 
-use coreloom_abi::{DType, Tensor};
+use coreloom_abi::{DType, Element, Tensor};
 use coreloom_graph::{Constant, Graph, Node, Value, ValueId};
 
 use super::{DOMAIN, prune};
@@ -109,7 +109,7 @@ impl Editor<'_> {
         })
     }
 
-    pub fn add_row(&mut self, elements: Vec<f32>) -> Option<ValueId> {
+    pub fn add_row<T: Element>(&mut self, elements: Vec<T>) -> Option<ValueId> {
         let row = Tensor::new([elements.len()], elements).ok()?;
         Some(
             self.graph

@@ -6,6 +6,7 @@ mod epilogue;
 mod expansion;
 mod projections;
 mod quantized;
+mod reshape;
 mod spellings;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ pub fn fuse(graph: &mut Graph) {
     editor::apply(
         graph,
         &[
+            reshape::constant_shape,
             spellings::gelu,
             spellings::swish,
             spellings::layer_norm,

@@ -244,6 +244,24 @@ fn a_depthwise_convolution_takes_the_expansion_before_it() {
 }
 
 #[test]
+fn a_shape_becomes_constant_only_where_axes_keep_their_places() {
+    for (ops, axis) in [
+        ("Reshape", 0i64),
+        ("Shape Gather Unsqueeze Concat Reshape", 1),
+    ] {
+        check(ops, |m, x| {
+            let inputs = [m.op("Shape", &[x]), m.constant(Tensor::scalar(axis))];
+            let [first, rest] = [vec![0i64], vec![-1, 8]]
+                .map(|ints| m.constant(Tensor::new([ints.len()], ints).unwrap()));
+            let size = m.op("Gather", &inputs);
+            let list = m.op("Unsqueeze", &[size, first]);
+            let [shape] = m.node("Concat", &[list, rest], &[("axis", 0.into())]);
+            m.op("Reshape", &[x, shape])
+        });
+    }
+}
+
+#[test]
 fn a_product_that_two_nodes_read_stays_whole() {
     check("MatMul Relu Sub", |m, x| {
         let sums = m.linear(x);

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use coreloom_abi::{Bytes, Error, Result};
+use coreloom_abi::{Bytes, Error, OnnxModel, Result};
 
 use crate::mapping::Mapping;
 use crate::proto::tensor_proto::DataLocation;
@@ -38,6 +38,12 @@ impl Weights {
 
     pub fn model_file(&self) -> Option<Mapping> {
         self.model.as_ref().map(|(_, file)| file.clone())
+    }
+
+    /// Whether an external tensor lies in a data file of the user's, and is not merely passed so.
+    pub fn is_users_file(&self, tensor: &TensorProto) -> bool {
+        self.model.is_some()
+            || location(tensor).is_ok_and(|key| key.starts_with(OnnxModel::EXTERNAL))
     }
 
     /// The `len` bytes of an external tensor, and the file that they lie in.

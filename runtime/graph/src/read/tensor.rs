@@ -40,6 +40,7 @@ pub(super) fn dense(tensor: &TensorProto, weights: &mut Weights) -> Result<Const
         ty,
         shape,
         bytes,
+        is_external: is_external(tensor) && weights.is_users_file(tensor),
         mapping,
     })
 }

@@ -96,7 +96,16 @@ impl Loader {
         if let Some(shared) = self.splits.get(&key) {
             return Ok(shared.clone());
         }
-        let candidates = devices.iter().map(|device| self.candidate(device, graph));
+        let (mut candidates, mut is_settled) = (Vec::new(), false);
+        for device in devices {
+            let candidate = self.candidate(device, graph, is_settled)?;
+            // Asking a device means parsing the graph once more, which slows every load.
+            is_settled |= !device.is_engine()
+                && !replicate
+                && model.assign.is_empty()
+                && takes_all(&candidate);
+            candidates.push(candidate);
+        }
         let estimate = |position: usize, piece: &Graph| {
             let device = &devices[position];
             device
@@ -106,7 +115,7 @@ impl Loader {
         };
         let pieces = partition::partition(&partition::Request {
             graph,
-            devices: &candidates.collect::<Result<Vec<_>>>()?,
+            devices: &candidates,
             assign: &model.assign,
             replicate,
             estimate: &estimate,
@@ -121,13 +130,13 @@ impl Loader {
     }
 
     /// What `device` says of `graph`, with the memory that earlier models left it.
-    fn candidate(&self, device: &Device, graph: &Graph) -> Result<Candidate> {
-        let mut verdicts = vec![Ok(()); graph.nodes.len()];
-        for refusal in device
-            .instance
-            .query(graph.to_model())
-            .map_err(blame(device))?
-        {
+    fn candidate(&self, device: &Device, graph: &Graph, is_needless: bool) -> Result<Candidate> {
+        let (verdict, refusals) = match is_needless {
+            true => (Err("an earlier device takes it".into()), Ok(Vec::new())),
+            false => (Ok(()), device.instance.query(graph.to_model())),
+        };
+        let mut verdicts = vec![verdict; graph.nodes.len()];
+        for refusal in refusals.map_err(blame(device))? {
             let stray = || {
                 Error::new(format!(
                     "it refused node {}, which there is not",
@@ -198,4 +207,11 @@ fn input_shapes(graph: &Graph, model: &ModelConfig) -> Result<Option<Vec<Vec<usi
     let known: Vec<Value> = inputs.filter(is_known).cloned().collect();
     let shapes = workload::input_shapes(&known, &model.shapes)?;
     Ok((known.len() == graph.inputs.len()).then_some(shapes))
+}
+
+fn takes_all(candidate: &Candidate) -> bool {
+    let has_rules = !candidate.supported_ops.is_empty() || !candidate.unsupported_ops.is_empty();
+    !has_rules
+        && candidate.memory_bytes.is_none()
+        && candidate.verdicts.iter().all(|verdict| verdict.is_ok())
 }
