@@ -58,13 +58,22 @@ impl Block {
     }
 
     pub fn new(len: usize) -> Result<Self> {
+        Self::allocate(len, MAPPED_BYTES)
+    }
+
+    /// For an output. The next request can have its pages again, if it came from the heap.
+    pub fn short_lived(len: usize) -> Result<Self> {
+        Self::allocate(len, 16 * MAPPED_BYTES)
+    }
+
+    fn allocate(len: usize, mapped_from: usize) -> Result<Self> {
         let refused = || {
             Error::of_kind(
                 ErrorKind::OutOfMemory,
                 format!("cannot allocate {len} bytes"),
             )
         };
-        let (start, allocation) = if len >= MAPPED_BYTES {
+        let (start, allocation) = if len >= mapped_from {
             // Room to start on a huge page. Pages that are never touched cost nothing.
             let mut map =
                 MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|_| refused())?;

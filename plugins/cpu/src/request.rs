@@ -70,8 +70,8 @@ impl coreloom_abi::Request for Request<'_> {
             let Some(task) = self.stage.tasks.get(self.started) else {
                 match self.program.flow.resume(&self.stage, &self.bound) {
                     Some(stage) => self.enter(stage?)?,
-                    // SAFETY: every loop has run.
                     None => {
+                        // SAFETY: every loop has run.
                         return unsafe { self.stage.take_outputs(&self.bound) }.map(Progress::Done);
                     }
                 }

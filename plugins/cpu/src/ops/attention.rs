@@ -9,10 +9,10 @@ use super::matmul::{Packed, mismatch};
 use crate::plan::{Buffers, Cost, Operator, Planner, View, broadcast_shape};
 
 /// The most multiply-adds in a unit.
-const UNIT_STEPS: usize = 5 << 19;
+const UNIT_STEPS: usize = 7 << 19;
 
 /// What a score costs apart from the two products, in multiply-adds that take as long.
-const SCORE_STEPS: usize = 24;
+const SCORE_STEPS: usize = 40;
 
 /// The inputs are the queries, the keys with a column each, the values, and perhaps a mask.
 pub fn attention(site: &mut Site<'_>) -> Result<Operator> {
@@ -121,7 +121,7 @@ impl Heads {
             0
         };
         let cost = Cost::new(
-            (2 * heads as u64).saturating_mul((query_count * query_steps + 8 * own) as u64),
+            (2 * heads as u64).saturating_mul((query_count * query_steps + 24 * own) as u64),
             [&self.queries, &self.keys, &self.values, &self.output]
                 .map(View::bytes)
                 .iter()

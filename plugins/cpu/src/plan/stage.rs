@@ -313,7 +313,7 @@ impl Stage {
             }
         }
         for view in self.outputs() {
-            blocks[view.buffer.0] = Some(Block::new(view.bytes() as usize)?);
+            blocks[view.buffer.0] = Some(Block::short_lived(view.bytes() as usize)?);
         }
         let mut buffers = self.buffers.clone();
         for (buffer, block) in blocks.iter().enumerate() {

@@ -213,6 +213,10 @@ impl<const N: usize> Kernel for FilterPoints<'_, N> {
     type Output = ();
 
     #[inline(always)]
+    #[expect(
+        clippy::needless_range_loop,
+        reason = "indexed loops unroll into registers"
+    )]
     unsafe fn run<V: Vector>(self) {
         let width = self.width;
         for (channel, taps) in self.panel.chunks_exact(9 * width).enumerate() {

@@ -108,8 +108,9 @@ impl<const R: usize, const C: usize> Kernel for Tiles<'_, R, C> {
         };
         let has_residual = pass.last && !gemm.residual.0.is_null();
         // SAFETY: the caller's promise.
+        let zero = unsafe { V::splat(0.0) };
         let mut bias = Tile::<V, 1, C> {
-            sums: [[unsafe { V::splat(0.0) }; C]],
+            sums: [[zero; C]],
             columns: pass.columns,
         };
         if pass.first && !gemm.bias.is_null() {

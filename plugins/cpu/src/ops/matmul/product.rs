@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use coreloom_abi::Result;
-use coreloom_kernels::{Gemm, Kernels, Left, Patches, Region};
+use coreloom_kernels::{COLUMN_GROUP, Gemm, Kernels, Left, Patches, Region};
 
 use super::Packed;
 use super::cut::{Cut, Piece, Sizes};
 use crate::ops::fused::Epilogue;
 use crate::plan::{Buffers, Cost, Planner, View};
+
+/// About what it costs to come to a row for another panel, or to locate one of its taps.
+const VISIT_FLOPS: u64 = 384;
 
 /// A left operand.
 pub enum Rows {
@@ -103,6 +106,12 @@ impl Product {
                 + left_bytes / sizes.depth.max(1) as u64 * (end - start) as u64
                 + self.output.bytes(),
         );
+        let taps = match &self.left {
+            Rows::Windows { patches, .. } => patches.taps(),
+            Rows::Matrix(_) => 0,
+        };
+        let visits = sizes.columns.div_ceil(COLUMN_GROUP) + taps;
+        cost.flops += VISIT_FLOPS * (sizes.batches * sizes.rows) as u64 * visits as u64;
         if end == sizes.depth {
             cost.flops += self.epilogue.activation.flops() * self.output.len() as u64;
             cost.bytes += self.epilogue.residual.as_ref().map_or(0, View::bytes);
