@@ -146,6 +146,13 @@ impl Board {
         })
     }
 
+    /// Whether others have reports to make before one of `grains` would be the step's last.
+    /// Only a hint, and false for a step that has several groups.
+    pub fn awaits_others(&self, cut: &Cut, grains: u64) -> bool {
+        let total = cut.grains(0..cut.shards).end;
+        cut.shards <= GROUP && self.groups[0].done.load(Relaxed) + grains < total
+    }
+
     /// Records a worker's time, on the line that its next report will need anyway.
     pub fn bill(&self, shard: usize, time: Nanos) {
         if time > 0 {

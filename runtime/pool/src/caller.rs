@@ -161,8 +161,9 @@ impl<'a> Launch<'a> {
         let worker = shared.worker(cpu);
         let permit = (&worker.mailbox.guest, job.serial);
         let mut shift = Shift::new(shared, worker, slot, permit, 0, until);
-        if is_opener {
-            shift.advance();
+        match is_opener {
+            true => shift.advance(),
+            false => shift.lead(),
         }
         shift.work();
         leave_seat(shared, cpu, job);

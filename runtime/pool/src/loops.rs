@@ -1,14 +1,15 @@
 //! The application's own parallel loops, as jobs of one step that borrow from the caller.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::resume_unwind;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use coreloom_abi::{Error, Loop, Result};
 
 use crate::caller::{self, Launch};
-use crate::policy::{Nanos, Split, Team, Terms};
+use crate::policy::{Nanos, SPIN_IDLE, Split, Team, Terms};
 use crate::sync::unpoisoned;
 use crate::tenant::{Visit, Welcome};
 use crate::{Job, Outcome, Signal, Tenant, Worker, os};
@@ -61,7 +62,8 @@ impl Tenant {
         self.pool().check_process()?;
         let (cost, (flops_per_ns, _)) = (cost.into(), Team::rates(&self.pool().shared().machine));
         let total = |each: f64| (each * units as f64) as u64;
-        let flops = total(cost.flops + cost.nanos * flops_per_ns);
+        // No cost at all is a known one here, where for a device it is an unknown one.
+        let flops = total(cost.flops + cost.nanos * flops_per_ns).max(1);
         let split = self.split(0, &Loop::new(units, flops, total(cost.bytes)))?;
         self.run_loop(split, &body)
     }
@@ -130,24 +132,32 @@ impl Tenant {
         self.parallel_for(count, cost, body)
     }
 
-    fn run_loop(&self, split: Split, body: &Body<'_>) -> Result<()> {
+    fn run_loop(&self, mut split: Split, body: &Body<'_>) -> Result<()> {
         if split.units == 0 {
             return Ok(());
+        }
+        // One brief loop is not worth waking a worker for, but a run of them is.
+        if split.is_brief && !split.is_trivial && split.width > 1 && self.is_in_a_run() {
+            split.is_brief = false;
         }
         let visit = self.visit(0, os::current_cpu());
         if self.may_run_inline(&split, visit) {
             self.observe();
-            body(0..split.units);
+            let (block, mut start) = (split.longest_block(0), 0);
+            while start < split.units {
+                let end = split.units.min(start.saturating_add(block));
+                body(std::mem::replace(&mut start, end)..end);
+            }
             return Ok(());
         }
         let mut terms = Terms::new(visit.priority, None, 0);
         terms.kind = caller::next_loop();
-        let (signal, fault) = (Signal::for_this_thread(), Arc::new(Mutex::new(None)));
+        let (signal, fault) = (Signal::for_this_thread(), Mutex::new(None));
         let job = Box::new(Borrowed {
             // SAFETY: the wait below ends only when the job has finished, and cannot unwind.
             body: unsafe { std::mem::transmute::<&Body<'_>, &'static Body<'static>>(body) },
+            fault: &raw const fault,
             signal: signal.clone(),
-            fault: fault.clone(),
         });
         let launch = Launch {
             tenant: self,
@@ -156,35 +166,46 @@ impl Tenant {
             first: Some(split),
         };
         caller::wait(self.pool().shared(), Some(launch), &signal, None);
-        let fault = unpoisoned(fault.lock()).take();
+        let fault = unpoisoned(fault.into_inner());
         fault.map_or(Ok(()), |payload| resume_unwind(payload))
     }
 
-    /// One block gains nothing from the workers, and could not be preempted. It need not queue
-    /// if it is brief, or if nobody else wants this CPU.
+    /// Whether this thread's last brief loop was so recent that a worker would still be awake.
+    fn is_in_a_run(&self) -> bool {
+        thread_local! {
+            static LAST: Cell<Option<Nanos>> = const { Cell::new(None) };
+        }
+        let now = self.pool().shared().clock.now();
+        let last = LAST.replace(Some(now));
+        last.is_some_and(|last| now.abs_diff(last) < SPIN_IDLE)
+    }
+
+    /// A brief loop need not queue. Nor need a single block, which gains nothing from the workers
+    /// and could not be preempted, if nobody else wants this CPU.
     fn may_run_inline(&self, split: &Split, visit: Visit) -> bool {
         let shared = self.pool().shared();
         let is_uncontended =
             || shared.next_tick.load(std::sync::atomic::Ordering::Relaxed) == Nanos::MAX;
         match visit.welcome {
             Welcome::Nowhere => false,
-            Welcome::Anywhere => split.is_one_block(0) && split.is_brief,
+            Welcome::Anywhere => split.is_brief,
             Welcome::At(cpu) => {
                 let worker = shared.worker(cpu);
                 let is_free = || !visit.has_quota && !worker.mailbox.has_work() && is_uncontended();
-                split.is_one_block(worker.tier) && (split.is_brief || is_free())
+                split.is_brief || (split.is_one_block(worker.tier) && is_free())
             }
         }
     }
 }
 
+/// Both pointers are to the caller's stack, and the caller waits until the signal is set.
 struct Borrowed {
     body: *const Body<'static>,
+    fault: *const Mutex<Option<Box<dyn std::any::Any + Send>>>,
     signal: Signal,
-    fault: Arc<Mutex<Option<Box<dyn std::any::Any + Send>>>>,
 }
 
-// SAFETY: the body is `Sync`, and only called.
+// SAFETY: what the pointers lead to is `Sync`, and only shared.
 unsafe impl Send for Borrowed {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Borrowed {}
@@ -195,14 +216,15 @@ impl Job for Borrowed {
     }
 
     fn run(&self, units: Range<usize>, _: &Worker) -> Result<()> {
-        // SAFETY: the caller waits, with the body, until `finish`.
+        // SAFETY: the signal is not set yet.
         unsafe { (*self.body)(units) };
         Ok(())
     }
 
     fn finish(self: Box<Self>, outcome: Outcome) {
         if let Outcome::Panicked(payload) = outcome {
-            *unpoisoned(self.fault.lock()) = Some(payload);
+            // SAFETY: as above.
+            *unpoisoned(unsafe { &*self.fault }.lock()) = Some(payload);
         }
         self.signal.set();
     }

@@ -18,6 +18,9 @@ use crate::{Outcome, Worker, os};
 /// How often a tenant that gives way offers its CPU to the threads of more urgent callers.
 const GIVE_WAY_EVERY: Nanos = 150_000;
 
+/// How long the caller of a loop holds its report back, in order to make the last one.
+const HOLD_BACK: Nanos = 20_000;
+
 /// What ends a thread's work before its mailbox does.
 #[derive(Clone, Copy)]
 pub(crate) enum Until<'a> {
@@ -128,6 +131,29 @@ impl<'a> Shift<'a> {
                 self.rest(sequence);
             }
             (swept, spin) = (Some(sequence), Spin::new(SPIN_IN_JOB));
+        }
+    }
+
+    /// Runs the caller's share of its own loop, and reports that last if it can. Whoever does
+    /// ends the job under the lock, and all that this touches is in the caller's cache.
+    pub fn lead(&mut self) {
+        let board = &self.slot.board;
+        let sequence = board.sequence();
+        let Some(step) = board.read(sequence, self.worker.tier) else {
+            return;
+        };
+        let Some(own) = self.drain(&step, 0, 0) else {
+            return;
+        };
+        self.sweep(&step, sequence, 0);
+        let mut spin = Spin::new(HOLD_BACK);
+        self.bill(0);
+        while board.awaits_others(&step.cut, own)
+            && !self.is_over()
+            && spin.pause(self.shared.clock)
+        {}
+        if board.report(&step.cut, 0, own) {
+            self.advance();
         }
     }
 

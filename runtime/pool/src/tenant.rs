@@ -95,6 +95,8 @@ pub struct Ticket {
 
 /// A layout's serial number and a stream.
 type Key = (u64, usize);
+/// A stream, the CPU that a thread is on, and the epoch.
+type Occasion = (Key, Option<CpuId>, u64);
 type Entries<K, V> = Vec<Option<(K, V)>>;
 
 const CACHED_SPLITS: usize = 256;
@@ -103,7 +105,7 @@ thread_local! {
     /// Each thread has its own, so that opening a step takes no lock.
     static SPLITS: RefCell<Entries<(Key, Loop), Split>> = const { RefCell::new(Vec::new()) };
     /// Reading a thread's mask is a system call, so the verdict stands for a few milliseconds.
-    static VISIT: Cell<Option<((Key, Option<CpuId>, u64), Visit)>> = const { Cell::new(None) };
+    static VISIT: Cell<Option<(Occasion, Visit)>> = const { Cell::new(None) };
 }
 
 fn new_serial() -> u64 {

@@ -258,7 +258,10 @@ fn a_worker_leaves_for_a_higher_priority_at_the_next_block() {
     };
     let (_, gate, low) = gated(&batch, at(Priority::Low), note('l'));
     let high_block = note('H');
-    let (job, _) = steps(&[6, 3], move |_, _| Ok(high_block()));
+    let (job, _) = steps(&[6, 3], move |_, _| {
+        high_block();
+        Ok(())
+    });
     urgent.submit(job, at(Priority::High));
     drop(gate);
     low.recv().unwrap();
@@ -291,7 +294,10 @@ fn a_hold_keeps_lower_priorities_off_but_not_their_cancellation() {
     let is_held = Arc::new(AtomicBool::new(true));
     let [(kept, kept_outcome), (dropped, dropped_outcome)] = [(); 2].map(|()| {
         let is_held = is_held.clone();
-        steps(&[8], move |_, _| Ok(assert!(!is_held.load(SeqCst))))
+        steps(&[8], move |_, _| {
+            assert!(!is_held.load(SeqCst));
+            Ok(())
+        })
     });
     batch.submit(kept, at(Priority::Low));
     batch.submit(dropped, at(Priority::Low)).cancel();

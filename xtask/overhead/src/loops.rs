@@ -19,41 +19,40 @@ type Body<'a> = &'a (dyn Fn(Range<usize>) + Sync);
 /// How a loop is cut.
 #[derive(Clone, Copy)]
 enum Cut {
-    /// As the library sees fit.
-    Adaptive,
+    /// As the library sees fit. Only coreloom can be told the cost of a unit.
+    Adaptive(Cost),
     Blocks(usize),
 }
 
 pub fn coreloom() -> Result<Figures> {
     let host = Host::new(r#"Host(pools: {"loops": ()})"#.parse()?)?;
     let pool = host.pool("loops")?;
-    let cost = Cost::of(Unary::Gelu.flops() as f64, 8.0);
     Ok(table(|units, cut, body| {
         let ran = match cut {
-            Cut::Adaptive => pool.parallel_for(units, cost, body),
+            Cut::Adaptive(cost) => pool.parallel_for(units, cost, body),
             Cut::Blocks(block) => pool.parallel_for_blocks(units, block, body),
         };
         ran.expect("the pool is there");
     }))
 }
 
-/// From inside its pool, which spares every loop a hand-over.
+/// Called from the application's own thread, as the others are.
 pub fn rayon() -> Figures {
-    let halve = |units: Range<usize>| match units.len() / 2 {
-        ..1024 => (units, None),
-        half => (
-            units.start..units.start + half,
-            Some(units.start + half..units.end),
-        ),
+    let halve = |units: Range<usize>| match units.start + units.len() / 2 {
+        middle if middle - units.start < 1024 => (units, None),
+        middle => (units.start..middle, Some(middle..units.end)),
     };
-    rayon::scope(|_| {
-        table(|units, cut, body| match cut {
-            Cut::Adaptive => rayon::iter::split(0..units, halve).for_each(body),
-            Cut::Blocks(block) => (0..units.div_ceil(block))
-                .into_par_iter()
-                .for_each(|index| body(index * block..units.min((index + 1) * block))),
-        })
+    table(|units, cut, body| match cut {
+        Cut::Adaptive(_) => rayon::iter::split(0..units, halve).for_each(body),
+        Cut::Blocks(block) => (0..units.div_ceil(block))
+            .into_par_iter()
+            .for_each(|index| body(index * block..units.min((index + 1) * block))),
     })
+}
+
+/// Called from one of its own workers, which spares every loop a hand-over.
+pub fn rayon_inside() -> Figures {
+    rayon::scope(|_| rayon())
 }
 
 /// `library` is `openmp.c`, compiled, and `blocks` names one of its functions.
@@ -76,7 +75,7 @@ pub fn openmp(library: &str, blocks: &str) -> Result<Figures> {
     };
     Ok(table(|units, cut, body| {
         let (run, block) = match cut {
-            Cut::Adaptive => (ranges, 0),
+            Cut::Adaptive(_) => (ranges, 0),
             Cut::Blocks(block) => (blocks, block),
         };
         // SAFETY: the context is what `call` takes.
@@ -91,9 +90,16 @@ fn cpus() -> usize {
 
 /// Times every row. `run` must give the body disjoint ranges that cover the units.
 fn table(run: impl Fn(usize, Cut, Body)) -> Figures {
-    let empty = || run(cpus(), Cut::Blocks(1), &|units| _ = black_box(units));
-    let mut figures = vec![("empty, a block a core".to_owned(), microseconds(empty))];
+    let empty = |cut| microseconds(|| run(cpus(), cut, &|units| _ = black_box(units)));
+    let mut figures = vec![
+        (
+            "empty, adaptive".to_owned(),
+            empty(Cut::Adaptive(Cost::default())),
+        ),
+        ("empty, a block a core".to_owned(), empty(Cut::Blocks(1))),
+    ];
 
+    let cost = Cost::of(Unary::Gelu.flops() as f64, 8.0);
     let kernels = Kernels::up_to(Isa::Avx512);
     let input: Vec<f32> = (0..LONGEST)
         .map(|i| (i % 1000) as f32 / 100.0 - 4.995)
@@ -101,7 +107,7 @@ fn table(run: impl Fn(usize, Cut, Body)) -> Figures {
     let (mut output, mut expected) = (vec![0f32; LONGEST], vec![0f32; LONGEST]);
     kernels.unary(Unary::Gelu, &input, &mut expected);
     for (name, cut) in [
-        ("adaptive", Cut::Adaptive),
+        ("adaptive", Cut::Adaptive(cost)),
         ("blocks of 4,096", Cut::Blocks(BLOCK)),
     ] {
         for len in (10..=LONGEST.ilog2()).step_by(2).map(|power| 1 << power) {

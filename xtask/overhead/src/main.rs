@@ -12,6 +12,7 @@ fn main() -> Result<()> {
     let figures = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["coreloom"] => loops::coreloom()?,
         ["rayon"] => loops::rayon(),
+        ["rayon-inside"] => loops::rayon_inside(),
         ["openmp", library, blocks] => loops::openmp(library, blocks)?,
         ["requests"] => requests::measure()?,
         _ => bail!("this is started by `cargo xtask compare`"),

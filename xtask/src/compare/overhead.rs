@@ -20,7 +20,8 @@ pub fn loops(args: &Args, _: &Engines) -> Result<()> {
     compile.args(["-O2", "-fopenmp", "-shared", "-fPIC", "-o", &library]);
     process::run(compile.arg(process::repository().join("xtask/overhead/openmp.c")))?;
     let program = build()?;
-    let mut entrants = vec![(vec!["coreloom"], "false"), (vec!["rayon"], "false")];
+    let mut entrants =
+        Vec::from(["coreloom", "rayon", "rayon-inside"].map(|it| (vec![it], "false")));
     for blocks in ["blocks_static", "blocks_dynamic"] {
         entrants.extend(["true", "false"].map(|pin| (vec!["openmp", &library, blocks], pin)));
     }
@@ -38,30 +39,34 @@ pub fn loops(args: &Args, _: &Engines) -> Result<()> {
     Ok(())
 }
 
-/// `results` has our rounds, then rayon's, then those of each setting of OpenMP.
+/// `results` has our rounds, rayon's from outside and inside, and those of each setting of OpenMP.
 fn print_loops(results: &[Vec<Figures>]) {
+    let heading = [
+        "coreloom", "rayon", "inside", "OpenMP", "/rayon", "/inside", "/OpenMP",
+    ];
     println!(
-        "loop                           coreloom      rayon     OpenMP  /rayon  /OpenMP  /better"
+        "{:32}{}",
+        "loop",
+        heading.map(|it| format!("{it:>10}")).concat()
     );
-    let (mut of_rayon, mut of_openmp) = (Vec::new(), Vec::new());
+    let cells = |values: &[f64]| String::from_iter(values.iter().map(|it| format!("{it:10.2}")));
+    let mut table = Vec::new();
     for (row, (name, _)) in results[0][0].iter().enumerate() {
         let times = |rounds: &Vec<Figures>| Vec::from_iter(rounds.iter().map(|it| it[row].1));
-        let (ours, rayon) = (times(&results[0]), times(&results[1]));
-        let settings = results[2..].iter().map(times);
+        let [ours, rayon, inside] = [0, 1, 2].map(|entrant| times(&results[entrant]));
+        let settings = results[3..].iter().map(times);
         let openmp = settings.min_by(|a, b| median(a).total_cmp(&median(b)));
         let openmp = openmp.expect("OpenMP has settings");
-        let [to_rayon, to_openmp] = [&rayon, &openmp].map(|peer| median(&ratios(&ours, peer)));
-        let [ours, rayon, openmp] = [ours, rayon, openmp].map(|times| median(&times));
-        let worse = to_rayon.max(to_openmp);
-        println!(
-            "{name:28}{ours:11.2}{rayon:11.2}{openmp:11.2}{to_rayon:8.2}{to_openmp:9.2}{worse:9.2}"
-        );
-        of_rayon.push(to_rayon);
-        of_openmp.push(to_openmp);
+        let against = [&rayon, &inside, &openmp].map(|peer| median(&ratios(&ours, peer)));
+        let medians = [ours, rayon, inside, openmp].map(|times| median(&times));
+        println!("{name:32}{}{}", cells(&medians), cells(&against));
+        table.push(against);
     }
-    let (rayon, openmp) = (geometric_mean(&of_rayon), geometric_mean(&of_openmp));
-    println!("{:61}{rayon:8.2}{openmp:9.2}", "geometric mean");
-    println!("The aim: means under 1, and no row above 1.1 times the better peer.");
+    let mean = |peer: usize| geometric_mean(&Vec::from_iter(table.iter().map(|row| row[peer])));
+    println!("{:72}{}", "geometric mean", cells(&[0, 1, 2].map(mean)));
+    println!(
+        "`inside` is rayon called from one of its own workers. The aim: means under 1, rows under 1.1."
+    );
 }
 
 pub fn requests(args: &Args, _: &Engines) -> Result<()> {

@@ -40,15 +40,13 @@ impl Call {
         let listener = std::mem::replace(&mut *state, State::Taken);
         if let State::Callback(callback) = listener {
             drop(state);
-            // The hook has reported the panic, and other requests still need their answers.
-            _ = catch_unwind(AssertUnwindSafe(|| callback(answer)));
-            return;
+            return contain(|| callback(answer));
         }
         *state = State::Answered(answer);
         drop(state);
         match listener {
             State::Thread(signal) => signal.set(),
-            State::Task(waker) => waker.wake(),
+            State::Task(waker) => contain(|| waker.wake()),
             State::Open => {}
             _ => unreachable!("a request is answered once"),
         }
@@ -71,6 +69,12 @@ impl Call {
         self.wait(pool, None);
         lock(&self.state).take()
     }
+}
+
+/// Calls the application's code. If that panics, the hook has reported it, and this thread has
+/// other requests to see to.
+fn contain(call: impl FnOnce()) {
+    _ = catch_unwind(AssertUnwindSafe(call));
 }
 
 impl State {

@@ -9,6 +9,8 @@ pub(crate) const TIERS: usize = 4;
 
 /// About what it takes to wake a sleeping worker.
 const BRIEF_NS: f64 = 20_000.0;
+/// What a loop must take to gain from a job of its own, even if the workers are awake.
+const TRIVIAL_NS: f64 = 3_000.0;
 
 /// A stream's workers as a splitter sees them.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,6 +46,8 @@ pub struct Split {
     pub(crate) paces: [Pace; TIERS],
     /// It is known to take one worker less than [`BRIEF_NS`].
     pub(crate) is_brief: bool,
+    /// Less than [`TRIVIAL_NS`], even.
+    pub(crate) is_trivial: bool,
 }
 
 impl Split {
@@ -55,6 +59,7 @@ impl Split {
             width: units.div_ceil(block.max(1)).max(1),
             paces: [Pace::ONE_BY_ONE; TIERS],
             is_brief: false,
+            is_trivial: false,
         }
     }
 
@@ -66,7 +71,11 @@ impl Split {
 
     /// Whether one worker of `tier` would run the loop as a single block.
     pub fn is_one_block(&self, tier: usize) -> bool {
-        self.width == 1 && self.units.div_ceil(self.grain) <= self.paces[tier].most as usize
+        self.width == 1 && self.units <= self.longest_block(tier)
+    }
+
+    pub(crate) fn longest_block(&self, tier: usize) -> usize {
+        self.grain.saturating_mul(self.paces[tier].most as usize)
     }
 }
 
@@ -144,12 +153,14 @@ impl Team {
             all if all == self.tiers.iter().map(|tier| tier.workers).sum() => usize::MAX,
             some => some,
         };
+        let takes_under = |ns| (f64::MIN_POSITIVE..ns).contains(&self.tiers[0].nanos(work));
         Ok(Split {
             units: work.units,
             grain,
             width,
             paces,
-            is_brief: (f64::MIN_POSITIVE..BRIEF_NS).contains(&self.tiers[0].nanos(work)),
+            is_brief: takes_under(BRIEF_NS),
+            is_trivial: takes_under(TRIVIAL_NS),
         })
     }
 

@@ -131,8 +131,10 @@ fn a_waiting_worker_takes_only_deeper_jobs() {
     let mut policy = Policy::new();
     let tenant = policy.add_tenant(vec![stream(&[0])]);
     let start_loop = |policy: &mut Policy, depth| {
-        let mut terms = Terms::default();
-        terms.kind = JobKind::Loop { depth };
+        let terms = Terms {
+            kind: JobKind::Loop { depth },
+            ..Terms::default()
+        };
         policy.start(tenant, terms, 1, None, 0)
     };
     let outer = start_loop(&mut policy, 1);
