@@ -2,7 +2,7 @@
 
 use crate::gemm::TILE_ROWS;
 use crate::rows::{exponentials, scale};
-use crate::vector::{Kernel, Vector, for_vectors};
+use crate::vector::{Kernel, Vector, for_vectors, prefetch_floats};
 use crate::{Gemm, Kernels, Left};
 
 const QUERIES: usize = Attention::QUERIES;
@@ -30,7 +30,7 @@ pub struct Attention {
 
 impl Attention {
     /// The queries whose scores exist at once.
-    pub const QUERIES: usize = 4 * TILE_ROWS;
+    pub const QUERIES: usize = 2 * TILE_ROWS;
 
     pub const fn scratch_len(key_count: usize) -> usize {
         QUERIES * Self::score_stride(key_count)
@@ -63,6 +63,14 @@ impl Kernels {
                 head.output.0.wrapping_offset(skip(head.output.1)),
                 head.output.1,
             );
+            // Rows of one head lie far apart, which the CPU's own prefetcher does not follow.
+            for row in 0..rows as isize {
+                let next = head.queries.0.wrapping_offset(
+                    skip(head.queries.1) + (row + QUERIES as isize) * head.queries.1,
+                );
+                prefetch_floats(next, head.key_width);
+                prefetch_floats(output.0.wrapping_offset(row * output.1), head.value_width);
+            }
             let (sums, weights) = (&mut sums[..rows], Left::Matrix(scores, stride));
             // SAFETY: the caller's promise, and the scratch holds these queries' scores.
             unsafe {
@@ -114,17 +122,24 @@ impl Kernel for Weigh<'_> {
             // SAFETY: the caller's promise.
             unsafe {
                 let scores = self.scores.0.offset(row * self.scores.1);
-                let mut top = V::splat(f32::NEG_INFINITY);
+                // Two maxima by turns, so that a comparison need not wait for the last.
+                let ([mut top, mut other], scale) =
+                    ([V::splat(f32::NEG_INFINITY); 2], V::splat(scale));
+                let mask = (!mask.0.is_null())
+                    .then(|| mask.0.offset((self.first as isize + row) * mask.1));
                 for_vectors!(V, key_count, |at, count| {
-                    let mut score = V::load(scores.add(at)).mul(top.of(scale));
-                    if !mask.0.is_null() {
-                        let mask = mask.0.offset((self.first as isize + row) * mask.1);
-                        score = score.add(V::load_some(mask.add(at), count));
-                    }
+                    let shift = match mask {
+                        Some(mask) => V::load_some(mask.add(at), count),
+                        None => top.of(0.0),
+                    };
+                    let score = V::load(scores.add(at)).mul_add(scale, shift);
                     score.store(scores.add(at));
-                    top = top.at_least(score.keep_first(count, f32::NEG_INFINITY))
+                    (top, other) = (
+                        other,
+                        top.at_least(score.keep_first(count, f32::NEG_INFINITY)),
+                    )
                 });
-                *greatest = top.maximum();
+                *greatest = top.at_least(other).maximum();
             }
         }
         for (row, sum) in (0..).zip(self.sums) {

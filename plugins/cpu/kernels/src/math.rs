@@ -13,10 +13,34 @@ fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     sum
 }
 
+/// Below this, `e^x` is subnormal or nearly so.
+const SMALLEST: f32 = -87.0;
+
+/// `2^x` from -0.5 to 0.5.
+const EXP2: [f32; 6] = [
+    0.0013407259,
+    0.009671875,
+    0.055503085,
+    0.24022235,
+    0.69314724,
+    1.0,
+];
+
+/// A quicker [`exp_of_small`] for softmax, where `x` is at most 0. It is within 2e-7 of the truth,
+/// but the relative error of a very small result is greater.
+#[inline(always)]
+pub fn exp_of_negative<V: Vector>(x: V) -> V {
+    // Adding this rounds to an integer.
+    let (rounder, bounded) = (x.of(12_582_912.0), x.at_least(x.of(SMALLEST)));
+    let shifted = bounded.mul_add(x.of(LOG2_E), rounder);
+    let rest = bounded.mul_add(x.of(LOG2_E), rounder.sub(shifted));
+    let result = polynomial(rest, EXP2).times_power_of_two(shifted.sub(rounder));
+    x.if_less(x.of(SMALLEST), x.of(0.0), result)
+}
+
 /// `e^x` for `x` up to 88. Results that would be subnormal are 0, since those are slow to use.
 #[inline(always)]
 pub fn exp_of_small<V: Vector>(x: V) -> V {
-    const SMALLEST: f32 = -87.0;
     // ln 2 in two parts, of which the first multiplies exactly.
     const PARTS: [f32; 2] = [355.0 / 512.0, -2.1219444e-4];
     const TAIL: [f32; 7] = [
@@ -31,7 +55,7 @@ pub fn exp_of_small<V: Vector>(x: V) -> V {
     let bounded = x.at_least(x.of(SMALLEST));
     let twos = bounded.mul(x.of(LOG2_E)).round();
     let rest = twos.mul_add(x.of(-PARTS[1]), twos.mul_add(x.of(-PARTS[0]), bounded));
-    let result = polynomial(rest, TAIL).mul(twos.power_of_two());
+    let result = polynomial(rest, TAIL).times_power_of_two(twos);
     x.if_less(x.of(SMALLEST), x.of(0.0), result)
 }
 
@@ -189,17 +213,9 @@ fn normal_tail<V: Vector>(x: V) -> V {
         -1.1511147,
         -1.0,
     ];
-    const EXP2: [f32; 6] = [
-        0.0013407259,
-        0.009671875,
-        0.055503085,
-        0.24022235,
-        0.69314724,
-        1.0,
-    ];
     let log = polynomial(x, LOG2);
     let twos = log.round();
-    polynomial(log.sub(twos), EXP2).mul(twos.power_of_two())
+    polynomial(log.sub(twos), EXP2).times_power_of_two(twos)
 }
 
 #[inline(always)]

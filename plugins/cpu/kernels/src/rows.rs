@@ -69,7 +69,7 @@ pub(crate) unsafe fn exponentials<V: Vector>(
     unsafe {
         let (top, mut sum) = (V::splat(top), V::splat(0.0));
         for_vectors!(V, len, |at, count| {
-            let power = math::exp_of_small(V::load_some(from.add(at), count).sub(top));
+            let power = math::exp_of_negative(V::load_some(from.add(at), count).sub(top));
             power.store_some(to.add(at), count);
             sum = sum.add(power.keep_first(count, 0.0))
         });

@@ -64,6 +64,7 @@ impl Vector for Avx512 {
             let exponent = _mm512_add_epi32(_mm512_cvtps_epi32(self.0), _mm512_set1_epi32(127));
             Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(exponent)))
         }
+        fn times_power_of_two(self, exponent) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
         fn round(self) -> Self { Self(_mm512_roundscale_ps::<_MM_FROUND_NO_EXC>(self.0)) }
         fn if_less(self, other, yes, no) -> Self {
             let less = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0);

@@ -107,6 +107,12 @@ pub trait Vector: Copy {
     fn sum(self) -> f32;
     fn maximum(self) -> f32;
 
+    /// `self` times [`Vector::power_of_two`] of `exponent`.
+    #[inline(always)]
+    fn times_power_of_two(self, exponent: Self) -> Self {
+        self.mul(exponent.power_of_two())
+    }
+
     /// `value` in every lane.
     #[inline(always)]
     fn of(self, value: f32) -> Self {
@@ -144,6 +150,14 @@ pub fn prefetch(address: *const u8) {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// [`prefetch`] for a run of floats.
+#[inline(always)]
+pub fn prefetch_floats(start: *const f32, len: usize) {
+    for at in (0..len).step_by(16) {
+        prefetch(start.wrapping_add(at).cast());
+    }
 }
 
 /// Runs a body for each vector's worth of `0..len`, with its start and its number of lanes. The
