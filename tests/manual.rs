@@ -82,7 +82,8 @@ fn follow(folder: &Folder, name: &str) {
             continue;
         }
         let (_, file) = text.lines().next().unwrap().split_once(' ').unwrap();
-        let is_used = language != "ron" || page.contains(&format!("$ coreloom plan {file}"));
+        let reads = |command| page.contains(&format!("$ coreloom {command} {file}"));
+        let is_used = language != "ron" || ["plan", "topology"].map(reads).contains(&true);
         assert!(is_used, "{name} never plans {file}");
         folder.write(file, text);
     }
@@ -131,6 +132,14 @@ fn the_config_page_is_true_and_has_every_field() {
 #[test]
 fn the_sharing_page_is_true() {
     follow(&desk(), "sharing.md");
+}
+
+#[test]
+fn the_topologies_page_is_true_and_lists_every_machine() {
+    follow(&desk(), "topologies.md");
+    for name in coreloom::Topology::built_in_names() {
+        assert_mentions(&page("topologies.md"), &[&format!("\n| `{name}` |")]);
+    }
 }
 
 #[test]
