@@ -33,7 +33,12 @@ impl Topology {
     }
 
     pub fn from_ron(text: &str) -> Result<Self> {
-        let topology: Self = options::parse(text)?;
+        if text.trim().is_empty() {
+            return Err(Error::new(
+                "it is empty; `coreloom topology --format ron` writes a machine",
+            ));
+        }
+        let topology: Self = options::parse(text).map_err(|error| name_the_unseen(text, error))?;
         topology.check_sets().map_err(Error::new)?;
         topology.check_cores_are_whole().map_err(Error::new)?;
         topology.check_numbers().map_err(Error::new)?;
@@ -120,6 +125,23 @@ impl Topology {
     }
 }
 
+/// Where the parser stops at a character that does not show, such as a pasted no-break space.
+fn name_the_unseen(text: &str, mut error: Error) -> Error {
+    let at = error
+        .span
+        .as_ref()
+        .and_then(|span| text[span.start..].chars().next());
+    if let Some(c) =
+        at.filter(|c| (c.is_whitespace() || c.is_control()) && !c.is_ascii_whitespace())
+    {
+        error.message = format!(
+            "U+{:04X} is invisible; replace it with a plain space",
+            c as u32
+        );
+    }
+    error
+}
+
 /// Refuses another version at once, before its other fields can be taken for mistakes.
 pub(crate) fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     match u32::deserialize(deserializer)? {
@@ -179,6 +201,7 @@ mod tests {
             (r#"nodes: {1: "0-1"}"#, "`nodes` leaves out CPUs 2-3"),
             (r#"allowed: """#, "`allowed` has an empty CPU list"),
             (r#"offline: "3-4""#, "CPUs 3 are `offline`"),
+            ("quota_cpus:\u{a0}2", "U+00A0 is invisible"),
             ("quota_cpus: 0", "`quota_cpus` must be from"),
             ("costs: (wake_us: Assumed(NaN))", "`wake_us` must be from"),
         ];
@@ -187,6 +210,7 @@ mod tests {
             assert!(error.contains(cause), "{fields}: {error}");
         }
         let error = |text| Topology::from_ron(text).unwrap_err().to_string();
+        assert!(error("\n").contains("it is empty"));
         assert!(error("(version: 1, tiers: [])").contains("from 1 to 8192 CPUs"));
         assert!(error("(version: 2, dies: [])").contains("version 2 of the topology format"));
     }
