@@ -108,16 +108,19 @@ fn the_text_shows_the_tiers_and_how_each_cost_is_known() {
         tier 0 smt_gain                1.1   assumed
         tier 0 all_busy                  1   assumed
         tier 0 cache_gb_per_second      40   assumed
+        tier 0 cache_share               1   assumed
         tier 0 memory_gb_per_second     15   assumed
         tier 1 gflops                 42.6   assumed
         tier 1 smt_gain                1.1   assumed
         tier 1 all_busy                  1   assumed
         tier 1 cache_gb_per_second    24.8   assumed
+        tier 1 cache_share               1   assumed
         tier 1 memory_gb_per_second    9.3   assumed
         tier 2 gflops                   28   assumed
         tier 2 smt_gain                1.1   assumed
         tier 2 all_busy                  1   assumed
         tier 2 cache_gb_per_second    16.4   assumed
+        tier 2 cache_share               1   assumed
         tier 2 memory_gb_per_second    6.1   assumed
         node_gb_per_second              70   assumed
         wake_us                         30   assumed

@@ -93,8 +93,10 @@ impl Hardware {
         self.threads[a].domain == self.threads[b].domain
     }
 
-    pub fn cache_bytes(&self, worker: usize) -> u64 {
-        self.threads[worker].cache_bytes
+    /// What the worker's last-level cache holds for this process.
+    pub fn cache_bytes(&self, worker: usize) -> f64 {
+        let thread = &self.threads[worker];
+        thread.cache_bytes as f64 * thread.costs.cache_share.value()
     }
 
     pub fn gflops(&self, worker: usize) -> f64 {

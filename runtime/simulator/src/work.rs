@@ -119,8 +119,9 @@ impl Site<'_> {
                 missed[worker] = missed[neighbour];
                 continue;
             }
-            let cache = workers.hardware.cache_bytes(worker) as f64;
-            let held = |bytes: u64| (cache / bytes.max(1) as f64).min(1.0);
+            let cache = workers.hardware.cache_bytes(worker);
+            // Going round more than a cache holds evicts each line shortly before its next use.
+            let held = |bytes: u64| (2.0 - bytes as f64 / cache.max(1.0)).clamp(0.0, 1.0);
             let near = crew.iter().filter(is_near).count() as f64 / crew.len() as f64;
             let resident = self.weights_near(worker, workers) + described.working_bytes;
             let found = of_weights * held(resident)

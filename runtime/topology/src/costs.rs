@@ -67,6 +67,8 @@ figures! {
         all_busy,
         /// How fast it reads from the last-level cache.
         cache_gb_per_second,
+        /// The part of that cache that it gets. A guest's neighbours take the rest.
+        cache_share,
         /// How fast it reads from memory when no other core does.
         memory_gb_per_second,
     }
@@ -135,6 +137,7 @@ impl Topology {
             smt_gain: Figure::Assumed(1.1),
             all_busy: Figure::Assumed(1.0),
             cache_gb_per_second: assumed(40.0 * tier.speed),
+            cache_share: Figure::Assumed(1.0),
             memory_gb_per_second: assumed(15.0 * tier.speed),
         }
     }

@@ -10,7 +10,7 @@ mod rate;
 
 use std::hint::black_box;
 
-use coreloom_abi::{Cpu, CpuId, CpuSet, Error, Machine, Result};
+use coreloom_abi::{Cpu, CpuId, Error, Machine, Result};
 use coreloom_host::config::{Config, Environment};
 use coreloom_host::plugins::{Plugins, Registry, Role};
 use coreloom_topology::{CoreCosts, Figure, Topology};
@@ -23,8 +23,9 @@ type Kernel<'a> = &'a (dyn Fn() -> Work + Sync);
 
 const MIB: u64 = 1 << 20;
 const CACHE_LINE: usize = 64;
+const PASSES: usize = 5;
 
-/// The live machine with its costs measured, which takes a second or two. Its arithmetic is that
+/// The live machine with its costs measured, which takes a few seconds. Its arithmetic is that
 /// of the first of the default devices.
 pub fn measure(plugins: &Plugins, environment: &Environment) -> Result<Topology> {
     let Some((_, driver)) = plugins.defaults.devices.first() else {
@@ -53,7 +54,8 @@ fn fill_in(topology: &mut Topology, kernel: Kernel<'_>) -> Result<()> {
     let mut core_costs = topology.core_costs();
     for (tier, costs) in (0..).zip(&mut core_costs) {
         if let Some(cpu) = bench.find(|cpu| cpu.tier == tier) {
-            bench.measure_core(cpu, costs)?;
+            bench.measure_arithmetic(cpu, costs)?;
+            bench.measure_reading(cpu, costs)?;
         }
     }
 
@@ -102,31 +104,64 @@ impl Bench<'_> {
         cores.iter().take(self.slots).collect()
     }
 
-    fn measure_core(&self, cpu: &Cpu, costs: &mut CoreCosts) -> Result<()> {
-        let alone = rates(&[cpu.id], self.kernel)?[0];
-        costs.gflops = measured(alone);
-
-        let core: CpuSet = (self.machine).select(|other| other.allowed && other.core == cpu.core);
-        if (2..=self.slots).contains(&core.len()) {
-            let siblings: Vec<CpuId> = core.iter().collect();
-            costs.smt_gain = measured(rates(&siblings, self.kernel)?.iter().sum::<f64>() / alone);
-        }
+    /// Every figure is the median of passes at different times, since a core's speed comes and goes.
+    fn measure_arithmetic(&self, cpu: &Cpu, costs: &mut CoreCosts) -> Result<()> {
+        let core = (self.machine).select(|other| other.allowed && other.core == cpu.core);
+        let siblings: Vec<CpuId> = core.iter().collect();
         let mut crowd = vec![cpu.id];
         crowd.extend(self.cores(|other| other.core != cpu.core));
         crowd.truncate(self.slots);
-        if crowd.len() > 1 {
-            costs.all_busy = measured((rates(&crowd, self.kernel)?[0] / alone).min(1.0));
-        }
 
+        let [mut gflops, mut smt_gain, mut all_busy] = [const { Vec::new() }; 3];
+        for _ in 0..PASSES {
+            let alone = rates(&[cpu.id], self.kernel)?[0];
+            gflops.push(alone);
+            if (2..=self.slots).contains(&siblings.len()) {
+                smt_gain.push(rates(&siblings, self.kernel)?.iter().sum::<f64>() / alone);
+            }
+            if crowd.len() > 1 {
+                all_busy.push((rates(&crowd, self.kernel)?[0] / alone).min(1.0));
+            }
+        }
+        for (figure, passes) in [
+            (&mut costs.gflops, gflops),
+            (&mut costs.smt_gain, smt_gain),
+            (&mut costs.all_busy, all_busy),
+        ] {
+            if !passes.is_empty() {
+                *figure = measured(median(passes));
+            }
+        }
+        Ok(())
+    }
+
+    fn measure_reading(&self, cpu: &Cpu, costs: &mut CoreCosts) -> Result<()> {
+        let memory_rate = self.memory_rate(cpu, &[cpu.id])?;
+        costs.memory_gb_per_second = measured(memory_rate);
         // Too much for the L2 and little for the L3, or else what the last level does hold.
-        let cached = match (cpu.l2_bytes, cpu.l3_bytes) {
+        let least = match (cpu.l2_bytes, cpu.l3_bytes) {
+            (0, 0) => return Ok(()),
             (l2, 0) => l2 / 2,
             (l2, l3) => (4 * l2).max(4 * MIB).min(l3 / 2),
         };
-        if cached > 0 {
-            costs.cache_gb_per_second = measured(rates(&[cpu.id], &|| reader(cached))?[0]);
+        let rate_over = |bytes| Ok::<_, Error>(rates(&[cpu.id], &|| reader(bytes))?[0]);
+        let cache_rate = rate_over(least)?;
+        costs.cache_gb_per_second = measured(cache_rate);
+
+        let size = cpu.l3_bytes.max(cpu.l2_bytes);
+        if size <= self.spare_bytes && cache_rate > memory_rate {
+            // A buffer's rate lies between the two as far as the cache holds it.
+            let mut held = least as f64;
+            for bytes in [size / 4, size / 2, size]
+                .into_iter()
+                .filter(|&bytes| bytes > least)
+            {
+                let saved = |rate: f64| memory_rate.recip() - rate.recip();
+                let found = (saved(rate_over(bytes)?) / saved(cache_rate)).min(1.0);
+                held = held.max(found * bytes as f64);
+            }
+            costs.cache_share = measured(held / size as f64);
         }
-        costs.memory_gb_per_second = measured(self.memory_rate(cpu, &[cpu.id])?);
         Ok(())
     }
 
@@ -168,6 +203,8 @@ fn median(mut samples: Vec<f64>) -> f64 {
 
 #[cfg(test)]
 mod tests {
+    use coreloom_abi::CpuSet;
+
     use super::*;
 
     #[test]

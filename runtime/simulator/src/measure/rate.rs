@@ -14,7 +14,7 @@ pub(super) type Work = Box<dyn FnMut() -> u64>;
 /// Shorter than the kernel's time slice, so that most samples miss other programs' turns.
 const SAMPLE: Duration = Duration::from_micros(500);
 /// The first third lets the clock and the caches settle.
-const SAMPLES: usize = 300;
+const SAMPLES: usize = 150;
 
 /// The work a nanosecond of a thread on each of `cpus`, while all of them run.
 pub(super) fn rates(cpus: &[CpuId], make: Kernel<'_>) -> Result<Vec<f64>> {

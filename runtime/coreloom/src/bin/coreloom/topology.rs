@@ -19,7 +19,7 @@ pub struct Args {
     /// Read the sys/ and proc/ folders under DIR
     #[arg(long, value_name = "DIR", conflicts_with = "machine")]
     sysroot: Option<PathBuf>,
-    /// Measure this machine's speeds for `simulate`, in a second or two
+    /// Measure this machine's speeds for `simulate`, in a few seconds
     #[arg(long, conflicts_with_all = ["machine", "sysroot"])]
     measure: bool,
     #[arg(long, value_enum, default_value_t = Format::Text)]
