@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crossbeam_utils::CachePadded;
 
 use crate::policy::{Cut, Nanos, Pace, TIERS};
-use crate::sync::{AtomicU64, fence};
+use crate::sync::{AtomicU64, fence, update};
 
 /// How many shards report to one counter, so that no line is fought over by every worker.
 const GROUP: usize = if crate::sync::MODELLED { 1 } else { 16 };
@@ -73,12 +73,12 @@ impl Board {
         fence(Release);
         notice.base.store(base, Relaxed);
         notice.end.store(end, Relaxed);
-        notice.units.store(cut.units, Relaxed);
-        notice.grain.store(cut.grain, Relaxed);
-        notice.shards.store(cut.shards as u64, Relaxed);
+        update!(notice.units, cut.units);
+        update!(notice.grain, cut.grain);
+        update!(notice.shards, cut.shards as u64);
         for ([sizes, leave_last], pace) in notice.paces.iter().zip(paces) {
-            sizes.store(u64::from(pace.most) << 32 | u64::from(pace.least), Relaxed);
-            leave_last.store(pace.leave_last, Relaxed);
+            update!(sizes, u64::from(pace.most) << 32 | u64::from(pace.least));
+            update!(leave_last, pace.leave_last);
         }
         notice.sequence.store(sequence + 2, Release);
     }

@@ -12,7 +12,7 @@ use crate::dispatch::{Dispatch, Shared};
 use crate::job::{Running, Slot};
 use crate::policy::{Cut, JobId, JobKind, SPIN_IDLE, Split, Terms};
 use crate::shift::{Shift, Until, serve};
-use crate::sync::{AtomicBool, Spin, park_until, thread};
+use crate::sync::{AtomicBool, Spin, park_until, thread, update};
 use crate::tenant::Welcome;
 use crate::{Job, Tenant, os};
 
@@ -122,7 +122,7 @@ impl<'a> Launch<'a> {
         // SAFETY: the slot's last job has ended, and no step of this one is open yet.
         slot.running
             .with_mut(|cell| unsafe { *cell = Some(running) });
-        slot.stopped.store(false, Relaxed);
+        update!(slot.stopped, false);
         dispatch.mirror(id);
         let crew = dispatch.policy.crew(id);
         let seat = favourite.filter(|cpu| as_guest && crew.first() == Some(cpu));

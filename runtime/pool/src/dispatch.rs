@@ -8,7 +8,7 @@ use crossbeam_utils::CachePadded;
 use crate::job::Slot;
 use crate::policy::{JobId, Nanos, Policy, QUANTUM, TIERS};
 use crate::seat::Alarms;
-use crate::sync::{AtomicBool, AtomicU64, Clock, Mutex, MutexGuard, fence, unpoisoned};
+use crate::sync::{AtomicBool, AtomicU64, Clock, Mutex, MutexGuard, fence, unpoisoned, update};
 use crate::{Worker, os};
 
 /// What a pool's handles and threads all see.
@@ -153,9 +153,9 @@ impl<'a> Dispatch<'a> {
         if self.policy.is_running(job) {
             let (slot, crew) = (self.slot(job), self.policy.crew(job));
             let lead_tier = crew.first().map_or(0, |&cpu| self.shared.worker(cpu).tier);
-            slot.want.store(self.policy.want(job), Relaxed);
-            slot.crew.store(crew.len(), Relaxed);
-            slot.lead_tier.store(lead_tier, Relaxed);
+            update!(slot.want, self.policy.want(job));
+            update!(slot.crew, crew.len());
+            update!(slot.lead_tier, lead_tier);
         }
     }
 

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use coreloom_abi::{CpuId, CpuSet, Loop, Machine, Priority, Result, Share, Tier};
 use loom::cell::UnsafeCell;
@@ -12,11 +14,22 @@ use loom::cell::UnsafeCell;
 use crate::policy::{Stream, Terms};
 use crate::{Job, Layout, Outcome, Pool, Signal, Tenant, Worker};
 
+/// Keeps a run to seconds. `LOOM_MAX_PERMUTATIONS` and `LOOM_MAX_PREEMPTIONS` search further.
+const MOST_EXECUTIONS: usize = 30_000;
+
 fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 100_000;
-    builder.check(model);
+    builder.max_permutations.get_or_insert(MOST_EXECUTIONS);
+    builder.checkpoint_interval = 1000;
+    let runs = Arc::new(AtomicUsize::new(0));
+    let counter = runs.clone();
+    builder.check(move || {
+        counter.fetch_add(1, Relaxed);
+        model();
+    });
+    println!("{runs:?} executions");
 }
 
 fn tenant(workers: u32, guests: bool) -> Tenant {

@@ -9,7 +9,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::job::Slot;
 use crate::sync::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use crate::sync::{fence, park_until, thread, unpoisoned};
+use crate::sync::{fence, park_until, thread, unpoisoned, update};
 
 /// The worker on which a block runs, or in whose place a caller runs it.
 pub struct Worker {
@@ -104,7 +104,7 @@ impl Mailbox {
     pub fn post(&self, slot: Option<&Slot>, rank: usize) -> u64 {
         let slot = slot.map_or(std::ptr::null(), std::ptr::from_ref);
         let turn = self.turn.load(Relaxed) + 1;
-        self.rank.store(rank, Relaxed);
+        update!(self.rank, rank);
         self.slot.store(slot.cast_mut(), Release);
         self.turn.store(turn, Release);
         turn

@@ -51,6 +51,18 @@ mod backend {
     }
 }
 
+/// A relaxed store, by a word's only writer, that is skipped if it would change nothing. That
+/// leaves the line in its readers' caches, and gives loom fewer stale values to try.
+macro_rules! update {
+    ($word:expr, $value:expr) => {{
+        let (word, value) = (&$word, $value);
+        if word.load(Relaxed) != value {
+            word.store(value, Relaxed);
+        }
+    }};
+}
+pub(crate) use update;
+
 /// Nobody panics while changing what these locks guard, so poison says nothing.
 pub(crate) fn unpoisoned<T>(result: std::sync::LockResult<T>) -> T {
     result.unwrap_or_else(std::sync::PoisonError::into_inner)
