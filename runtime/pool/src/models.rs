@@ -1,4 +1,4 @@
-//! The real pool under loom, which tries every interleaving of a few threads.
+//! The real pool under loom, which tries interleavings of a few threads up to a bound.
 //!
 //! There is no spinning here, so a worker that finds nothing rests or sleeps at once. A lost
 //! wake-up shows as a deadlock, and a missing ordering as a race on a job's cells.
@@ -40,6 +40,12 @@ fn tenant(workers: u32, guests: bool) -> Tenant {
         layout.caller_cpus = CpuSet::new();
     }
     Pool::new(Machine::flat(workers)).tenant(layout).unwrap()
+}
+
+/// Shutting down has a model of its own. Left in, it would use up the others' executions.
+fn shut_down_in_one_way(tenant: Tenant) {
+    loom::skip_branch();
+    drop(tenant);
 }
 
 /// Counters that are not atomic, so that loom checks who may see them.
@@ -129,6 +135,7 @@ fn steps_are_handed_over_while_workers_rest_and_return() {
         let tenant = tenant(2, false);
         tenant.submit_and_help(job, Terms::default(), drop);
         tenant.pool().wait(&done, None);
+        shut_down_in_one_way(tenant);
     });
 }
 
@@ -142,6 +149,7 @@ fn a_late_worker_claims_nothing_of_the_next_job_in_its_slot() {
             ran.unwrap();
             cells.assert_each_ran_once();
         }
+        shut_down_in_one_way(tenant);
     });
 }
 
@@ -170,6 +178,7 @@ fn a_cancelled_job_ends() {
         job.may_be_cancelled = true;
         tenant.submit(job, Terms::default()).cancel();
         tenant.pool().wait(&done, None);
+        shut_down_in_one_way(tenant);
     });
 }
 
