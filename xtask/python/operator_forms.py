@@ -34,10 +34,9 @@ class Given:
 Form = tuple[str, int, list[Given | Array | None], int, dict[str, Any]]
 
 
-def form(
-    op: str, opset: int, *inputs: Given | Array | None, outputs: int = 1, **attrs: Any
-) -> Form:
-    return op, opset, list(inputs), outputs, attrs
+def form(op: str, opset: int, *inputs: Given | Array | None, **attrs: Any) -> Form:
+    """One node. Among its attributes, `outputs` is how many it has."""
+    return op, opset, list(inputs), attrs.pop("outputs", 1), attrs
 
 
 def noise(*shape: int) -> Array:
@@ -196,8 +195,9 @@ def optimised() -> Iterator[Form]:
     """What ONNX Runtime's optimiser makes of a BERT."""
     mask = np.array([[1, 1, 1], [1, 1, 0]], np.int32)
     ids, tables = Given(whole(np.int32, 2, 3, most=5)), [noise(5, 8) for _ in range(3)]
-    inputs = (ids, ids, *tables, noise(8), noise(8), Given(mask))
-    yield form("com.microsoft.EmbedLayerNormalization", 13, *inputs, outputs=2)
+    operands: tuple[Given | Array | None, ...]
+    operands = (ids, ids, *tables, noise(8), noise(8), Given(mask))
+    yield form("com.microsoft.EmbedLayerNormalization", 13, *operands, outputs=2)
     limits = [np.array(it, np.int32) for it in ([3, 2], [3, 3, 1, 0])]
     for given in (None, *map(Given, [mask, *limits])):
         operands = (x(2, 3, 8), noise(8, 24), noise(24), given)
@@ -261,10 +261,10 @@ def empty() -> Iterator[Form]:
     )
 
 
-def body(nodes: list[onnx.NodeProto], inputs: dict[str, int], outputs: dict[str, int]) -> Any:
+def body(nodes: list[onnx.NodeProto], inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
     """The values `state` and `item` are pairs, and all others scalars."""
 
-    def declare(values: dict[str, int]) -> list[onnx.ValueInfoProto]:
+    def declare(values: dict[str, Any]) -> list[onnx.ValueInfoProto]:
         pairs = ("state", "item", "next", "copy")
         return [
             helper.make_tensor_value_info(name, dtype, [2] if name in pairs else [])

@@ -48,7 +48,7 @@ class Models:
         shapes = {weight.name: numpy_helper.to_array(weight) for weight in graph.initializer}
         for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
             shape = shapes[node.input[0]]
-            values = random.random(shape, np.float32)
+            values: Any = random.random(shape, np.float32)
             if len(shape) > 1 and shape[1:].prod() > 1:
                 values = (values - 0.5) * np.float32((12 / shape[1:].prod()) ** 0.5)
             else:
