@@ -121,10 +121,8 @@ unsafe extern "system" fn forward(
         _ => Level::Debug,
     };
     // SAFETY: the message is valid during the call.
-    log(
-        level,
-        &format!("ONNX Runtime: {}", unsafe { text(message) }),
-    );
+    let message = unsafe { text(message) };
+    log(level, &format!("ONNX Runtime: {message}"));
 }
 
 /// # Safety

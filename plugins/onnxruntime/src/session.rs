@@ -1,6 +1,7 @@
 //! A model loaded into ONNX Runtime.
 
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -14,6 +15,16 @@ use ort_sys::{
 use crate::api::{Names, Owned, Runtime, call, create};
 use crate::providers::Provider;
 use crate::{model, values};
+
+const SETTINGS: [(&CStr, &CStr); 2] = [
+    // Otherwise its threads spin for a long while after each run, on CPUs that others want.
+    (c"session.force_spinning_stop", c"1"),
+    // This rewrite also drops an `Expand` that takes an axis from 1 to 0.
+    (
+        c"optimization.disable_specified_optimizers",
+        c"ExpandElimination",
+    ),
+];
 
 type Running = HashMap<u64, Arc<Owned<OrtRunOptions>>>;
 
@@ -30,13 +41,13 @@ pub struct Loaded {
 
 fn options(runtime: Runtime, threads: usize) -> Result<Owned<OrtSessionOptions>> {
     let threads = i32::try_from(threads).unwrap_or(1).max(1);
-    // Otherwise its threads spin for a long while after each run, on CPUs that others want.
-    let (key, on) = (c"session.force_spinning_stop".as_ptr(), c"1".as_ptr());
     // SAFETY: the options are alive, and the strings are static.
     unsafe {
         let options = create!(runtime, CreateSessionOptions(), ReleaseSessionOptions)?;
         call!(runtime, SetIntraOpNumThreads(options.get(), threads))?;
-        call!(runtime, AddSessionConfigEntry(options.get(), key, on))?;
+        for (key, value) in SETTINGS.map(|(key, value)| (key.as_ptr(), value.as_ptr())) {
+            call!(runtime, AddSessionConfigEntry(options.get(), key, value))?;
+        }
         Ok(options)
     }
 }

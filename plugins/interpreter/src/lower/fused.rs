@@ -17,7 +17,7 @@ pub fn embed<'e>(site: &Site<'e>) -> Result<Vec<Val<'e>>> {
     let normal = (sum.node("LayerNormalization").input(site.input(5)?))
         .input(site.input(6)?)
         .attr("epsilon", site.node.float_or("epsilon", 1e-12)?);
-    let mask = site.optional(7).unwrap_or_else(|| ids * 0);
+    let mask = site.optional(7).unwrap_or_else(|| ids.zip("Less", 0));
     let lengths = mask.reduce("ReduceSum", [1]).zip("Squeeze", [1]);
     Ok(vec![normal.output(), lengths, sum])
 }
