@@ -152,8 +152,10 @@ fn scalars_and_empty_tensors_cross_between_devices() {
     }
 }
 
+type Operator = (&'static str, fn(f32, f32) -> f32);
+
 /// Each operator is exact in float32, so every device must give the same bits.
-const OPS: [(&str, fn(f32, f32) -> f32); 4] = [
+const OPS: [Operator; 4] = [
     ("Add", |a, b| a + b),
     ("Sub", |a, b| a - b),
     ("Min", f32::min),
