@@ -9,17 +9,34 @@ use serde::Deserialize;
 
 use crate::compile::{self, Purpose};
 use crate::plan::Target;
+use crate::program::Program;
 use crate::request::INLINE_NANOSECONDS;
 
 /// `Cpu()`: the device that runs on the host's own workers.
-#[derive(Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Cpu {}
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cpu {
+    winograd: bool,
+}
+
+impl Default for Cpu {
+    fn default() -> Self {
+        Self { winograd: true }
+    }
+}
+
+impl Cpu {
+    fn program(&self, model: OnnxModel, setting: &Setting, purpose: Purpose) -> Result<Program> {
+        let (graph, target) = (Graph::from_model(model)?, target(&setting.machine)?);
+        compile::program(graph, target, purpose, setting.memory_bytes, self.winograd)
+    }
+}
 
 impl Plugin for Cpu {
     const NAME: &str = "Cpu";
     const SUMMARY: &str = "vector kernels on the host's workers";
+    const OPTIONS: &str =
+        "winograd: whether 3x3 convolutions may trade a little accuracy for speed (true)";
 }
 
 impl Device for Cpu {
@@ -41,13 +58,7 @@ impl StepDevice for Cpu {
         model: OnnxModel,
         setting: &Setting,
     ) -> Result<Box<dyn coreloom_abi::Program>> {
-        let (graph, target) = (Graph::from_model(model)?, target(&setting.machine)?);
-        Ok(Box::new(compile::program(
-            graph,
-            target,
-            Purpose::Run,
-            setting.memory_bytes,
-        )?))
+        Ok(Box::new(self.program(model, setting, Purpose::Run)?))
     }
 
     fn describe(
@@ -56,8 +67,7 @@ impl StepDevice for Cpu {
         setting: &Setting,
         shapes: &[Vec<usize>],
     ) -> Result<Description> {
-        let (graph, target) = (Graph::from_model(model)?, target(&setting.machine)?);
-        let program = compile::program(graph, target, Purpose::Describe, setting.memory_bytes)?;
+        let program = self.program(model, setting, Purpose::Describe)?;
         let stage = program.plan(shapes)?;
         if let Some(node) = program.flow.waiting_node(&stage) {
             return Err(Error::new(format!(

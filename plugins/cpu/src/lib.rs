@@ -20,6 +20,8 @@ mod request;
 mod rewrite;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;
 
 pub use device::Cpu;
 

@@ -133,6 +133,13 @@ impl Block {
         }
     }
 
+    /// Whether another block shares these bytes, or any that were allocated with them.
+    pub fn is_shared(&self) -> bool {
+        self.owner
+            .as_ref()
+            .is_some_and(|owner| Arc::strong_count(owner) > 1)
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -24,6 +24,10 @@ pub struct Request<'a> {
     started: usize,
     /// The first stage's arena, which goes back to the program.
     arena: Option<Block>,
+    /// The arenas of later stages that are still in use.
+    later: Vec<Block>,
+    /// What the budget has granted for arenas that have since been freed.
+    spare_bytes: u64,
     inputs: Vec<Tensor<'a>>,
 }
 
@@ -45,20 +49,27 @@ impl<'a> Request<'a> {
             bound,
             started: 0,
             arena: Some(arena),
+            later: Vec::new(),
+            spare_bytes: 0,
             inputs,
         })
     }
 
     fn enter(&mut self, stage: Stage) -> Result<()> {
-        self.budget.reserve(
-            stage
-                .output_bytes()
-                .saturating_add(stage.arena_bytes as u64),
-        )?;
-        let arena = Block::new(stage.arena_bytes)?;
+        (self.stage, self.bound, self.started) = (Arc::new(stage), Bound::default(), 0);
+        let freed = self.later.extract_if(.., |arena| !arena.is_shared());
+        self.spare_bytes += freed.map(|arena| arena.len() as u64).sum::<u64>();
+        let bytes = self
+            .stage
+            .output_bytes()
+            .saturating_add(self.stage.arena_bytes as u64);
+        self.budget
+            .reserve(bytes.saturating_sub(self.spare_bytes))?;
+        self.spare_bytes = self.spare_bytes.saturating_sub(bytes);
+        let arena = Block::new(self.stage.arena_bytes)?;
         // SAFETY: the request keeps the inputs, and the arena is new.
-        self.bound = unsafe { stage.bind(&self.inputs, &arena)? };
-        (self.stage, self.started) = (Arc::new(stage), 0);
+        self.bound = unsafe { self.stage.bind(&self.inputs, &arena)? };
+        self.later.push(arena);
         Ok(())
     }
 }

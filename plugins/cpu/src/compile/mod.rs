@@ -24,12 +24,9 @@ pub enum Purpose {
 pub fn refusals(mut graph: Graph, target: Target) -> Vec<Refusal> {
     rewrite::widen_types(&mut graph);
     let check = |(position, node): (usize, &Node)| {
-        let built = match node.domain == rewrite::DOMAIN {
-            true => Err(Error::new("its domain is private to the device")),
-            false => {
-                ops::build(&mut Site::new(&graph, node, target, &mut Weights::absent())).map(drop)
-            }
-        };
+        let built = ops::fused::refuse_lookalike(node).and_then(|()| {
+            ops::build(&mut Site::new(&graph, node, target, &mut Weights::absent())).map(drop)
+        });
         built
             .err()
             .map(|error| Refusal::new(position, error.message))
@@ -56,6 +53,7 @@ pub fn program(
     target: Target,
     purpose: Purpose,
     memory_bytes: Option<u64>,
+    winograd: bool,
 ) -> Result<Program> {
     let types = graph.inputs.iter().map(|&id| {
         let input = &graph[id];
@@ -64,28 +62,33 @@ pub fn program(
     });
     let input_types = types.collect::<Result<_>>()?;
     rewrite::widen(&mut graph);
-    fold::constants(&mut graph, target, purpose)?;
+    let spare = |used| memory_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(used));
+    let spare_bytes = spare(graph.weight_bytes());
+    fold::constants(&mut graph, target, purpose, spare_bytes)?;
     rewrite::fuse(&mut graph);
 
     let least = estimate(&graph);
     let mut weights = Weights {
         store: (purpose == Purpose::Run).then(|| WeightStore::new(least)),
-        spare_bytes: memory_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(least)),
+        spare_bytes: if winograd { spare(least) } else { 0 },
     };
     let flow = lower(graph, target, &mut weights)?;
     let bytes = weights.store.map_or(0, |store| store.used_bytes());
     Ok(Program::new(flow, input_types, bytes))
 }
 
-/// Lets go of each constant after its last reader, so that a weight and its packed form are
-/// seldom in memory together.
+/// Lets go of the constants that `node` was the last to read, so that a weight and what is made of
+/// it are seldom in memory together.
+fn release(graph: &mut Graph, node: &Node, readers: &mut [usize]) {
+    for id in node.reads() {
+        readers[id.0] -= 1;
+        graph[id].constant.take_if(|_| readers[id.0] == 0);
+    }
+}
+
 fn lower(mut graph: Graph, target: Target, weights: &mut Weights) -> Result<Flow> {
+    let mut readers = rewrite::readers(&graph);
     let nodes = std::mem::take(&mut graph.nodes);
-    let mut readers = vec![0usize; graph.values.len()];
-    let reads = nodes.iter().flat_map(Node::reads);
-    reads
-        .chain(graph.outputs.clone())
-        .for_each(|id| readers[id.0] += 1);
     let mut flow = Flow {
         target,
         instructions: Vec::new(),
@@ -101,10 +104,7 @@ fn lower(mut graph: Graph, target: Target, weights: &mut Weights) -> Result<Flow
             let is_table = node.is("Gather") && node.input(0) == Some(id);
             keep(&graph, id, is_table, &mut flow, weights)?;
         }
-        for id in node.reads() {
-            readers[id.0] -= 1;
-            graph[id].constant.take_if(|_| readers[id.0] == 0);
-        }
+        release(&mut graph, node, &mut readers);
         flow.instructions.push(Instruction {
             op: node.op.clone(),
             node: node.to_string(),

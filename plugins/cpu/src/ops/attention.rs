@@ -67,7 +67,13 @@ impl Heads {
             )));
         }
         let sized = |rows, columns| [batch, &[rows, columns]].concat();
-        let mask = mask.map(|mask| planner.with_dense_rows(&mask.broadcast_to(&scores)?));
+        // Only the mask's own rows are copied, not one for each query of each head.
+        let mask = mask.map(|mask| {
+            let own = broadcast_shape(&[&mask.shape, &[key_count]])?;
+            planner
+                .with_dense_rows(&mask.broadcast_to(&own)?)?
+                .broadcast_to(&scores)
+        });
         // The heads of one query lie together, which is how the next product wants them.
         let mut order: Vec<_> = (0..scores.len()).collect();
         if batch.len() >= 2 {

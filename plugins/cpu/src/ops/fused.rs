@@ -1,11 +1,12 @@
 //! What a product or convolution may do besides: the inputs and attribute that rewrites give it.
 
-use coreloom_abi::Result;
+use coreloom_abi::{Error, Result};
 use coreloom_graph::{Attribute, Node};
 use coreloom_kernels::{Binary, Unary};
 
 use super::elementwise::{binary, unary};
 use crate::plan::{Planner, View};
+use crate::rewrite::DOMAIN;
 
 /// The positions of a fused node's inputs. The first is the data.
 pub const WEIGHTS: usize = 1;
@@ -52,13 +53,32 @@ pub fn activation_attribute(function: Unary) -> Option<Attribute> {
     Some([position as f32, a, b].into())
 }
 
+/// Refuses a node of the model that would be taken for one that rewrites made.
+pub fn refuse_lookalike(node: &Node) -> Result<()> {
+    let most_inputs = match node.op.as_str() {
+        _ if node.domain == DOMAIN => {
+            return Err(Error::new("its domain is private to the device"));
+        }
+        "MatMul" => WEIGHTS + 1,
+        "Conv" | "ConvTranspose" | "Gemm" => BIAS + 1,
+        _ => return Ok(()),
+    };
+    let is_private = |name: &String| name.ends_with(ACTIVATION);
+    match node.inputs.len() > most_inputs || node.attributes.keys().any(is_private) {
+        true => Err(Error::new(
+            "it has an input or attribute that ONNX does not define",
+        )),
+        false => Ok(()),
+    }
+}
+
 pub fn activation(node: &Node) -> Result<Unary> {
     activation_in(node, ACTIVATION)
 }
 
 pub fn activation_in(node: &Node, attribute: &str) -> Result<Unary> {
     Ok(match node.floats(attribute)? {
-        Some(&[position, a, b]) if !node.domain.is_empty() => activations(a, b)[position as usize],
+        Some(&[position, a, b]) => activations(a, b)[position as usize],
         _ => Unary::IDENTITY,
     })
 }

@@ -70,7 +70,7 @@ pub(super) enum Storage {
     Input(usize),
     /// Bytes that exist while planning.
     Known(Block),
-    /// A weight that was not loaded, since the plan will only be described.
+    /// A weight of a plan that will only be described, or what an earlier stage has done with.
     Absent,
     /// Written by a loop, and in use while these tasks run.
     Work { bytes: usize, tasks: Range<usize> },

@@ -44,11 +44,12 @@ pub struct Stage {
 enum End {
     /// Each is the whole of a buffer of its own, outside the arena.
     Outputs(Vec<View>),
-    /// The instruction to go on from, and the values so far.
-    Resume(usize, Vec<Option<View>>),
+    /// The instruction to go on from, the values so far, and the buffers that are read again.
+    Resume(usize, Vec<Option<View>>, Vec<BufferId>),
 }
 
 /// A stage's memory for one request.
+#[derive(Default)]
 pub struct Bound {
     pub buffers: Buffers,
     /// By buffer, the blocks of all but the stage's known ones.
@@ -67,24 +68,25 @@ impl Flow {
         self.plan_from(0, planner, values)
     }
 
-    /// The stage after one that has run, unless that was the last. `bound` must outlive it.
+    /// The stage after one that has run, unless that was the last. The inputs must outlive it.
     pub fn resume(&self, stage: &Stage, bound: &Bound) -> Option<Result<Stage>> {
-        let End::Resume(next, values) = &stage.end else {
+        let End::Resume(next, values, live) = &stage.end else {
             return None;
         };
         let mut planner = Planner::new(self.target);
         planner.buffers = bound.buffers.clone();
-        let storage = stage.storage.iter().zip(&bound.blocks);
-        let known =
-            storage.map(|(storage, block)| block.clone().map_or(storage.clone(), Storage::Known));
-        planner.storage = known.collect();
+        planner.storage = vec![Storage::Absent; stage.storage.len()];
+        for &BufferId(buffer) in live {
+            let known = bound.blocks[buffer].clone().map(Storage::Known);
+            planner.storage[buffer] = known.unwrap_or_else(|| stage.storage[buffer].clone());
+        }
         Some(self.plan_from(*next, planner, values.clone()))
     }
 
     /// The node that needs values before planning can go on, if the stage ends at one.
     pub fn waiting_node(&self, stage: &Stage) -> Option<&str> {
         match stage.end {
-            End::Resume(next, _) => Some(&self.instructions[next].node),
+            End::Resume(next, ..) => Some(&self.instructions[next].node),
             End::Outputs(_) => None,
         }
     }
@@ -117,7 +119,8 @@ impl Flow {
                         .filter_map(|id| Some(values[id.0].as_ref()?.buffer))
                         .collect();
                     planner.keep_used_until(usize::MAX);
-                    return Ok(planner.finish(End::Resume(position, values)));
+                    let live = planner.used.clone();
+                    return Ok(planner.finish(End::Resume(position, values, live)));
                 }
                 Err(error) => return Err(error.context(&instruction.node)),
             }

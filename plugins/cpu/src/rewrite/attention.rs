@@ -63,5 +63,5 @@ pub fn attention(editor: &mut Editor<'_>, node: &Node) -> Option<Node> {
     attention
         .attributes
         .insert("nan_is_zero".into(), i64::from(guarded.is_some()).into());
-    (is_last && are_matrices).then_some(attention)
+    (is_last && are_matrices && scale.is_normal()).then_some(attention)
 }

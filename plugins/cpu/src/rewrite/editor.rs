@@ -3,7 +3,7 @@
 use coreloom_abi::{DType, Element, Tensor};
 use coreloom_graph::{Constant, Graph, Node, Value, ValueId};
 
-use super::{DOMAIN, prune};
+use super::{DOMAIN, prune, readers};
 
 /// If `node` ends a pattern, gives one node that computes the same. Its name and outputs will be
 /// those of `node`.
@@ -11,12 +11,7 @@ pub type Rule = fn(&mut Editor<'_>, &Node) -> Option<Node>;
 
 /// Tries the rules on each node of `f32` in turn, so that a pattern may begin with a replacement.
 pub fn apply(graph: &mut Graph, rules: &[Rule]) {
-    let mut readers: Vec<_> = graph.values.iter().map(|_| 0).collect();
-    let reads = graph.nodes.iter().flat_map(Node::reads);
-    reads
-        .chain(graph.outputs.clone())
-        .for_each(|id| readers[id.0] += 1);
-    let producers = graph.producers();
+    let (readers, producers) = (readers(graph), graph.producers());
     let mut editor = Editor {
         graph,
         producers,

@@ -74,7 +74,9 @@ pub fn channel_affine(editor: &mut Editor<'_>, node: &Node) -> Option<Node> {
             .open_product(x)
             .filter(|conv| conv.op == "Conv" && conv.input(RESIDUAL).is_none())?;
         let len = *editor.constant(conv.input(WEIGHTS)?)?.shape.first()?;
-        let (factors, shifts) = editor.affine(node, x, len)?;
+        let (factors, shifts) = editor
+            .affine(node, x, len)
+            .filter(|(factors, _)| factors.iter().all(|factor| factor.is_finite()))?;
         let (scale, bias) = (
             editor.channels(conv, SCALE, len, 1.0)?,
             editor.channels(conv, BIAS, len, 0.0)?,

@@ -12,7 +12,7 @@ mod spellings;
 mod tests;
 mod widen;
 
-use coreloom_graph::Graph;
+use coreloom_graph::{Graph, Node};
 
 pub use widen::{widen, widen_types};
 
@@ -42,6 +42,16 @@ pub fn fuse(graph: &mut Graph) {
     );
     editor::apply(graph, &[expansion::expansion]);
     projections::merge(graph);
+}
+
+/// For each value, how often nodes and the graph's outputs read it.
+pub fn readers(graph: &Graph) -> Vec<usize> {
+    let mut readers = vec![0; graph.values.len()];
+    let reads = graph.nodes.iter().flat_map(Node::reads);
+    reads
+        .chain(graph.outputs.clone())
+        .for_each(|id| readers[id.0] += 1);
+    readers
 }
 
 /// Drops the nodes and constants that no output needs.

@@ -23,8 +23,7 @@ pub struct Expansion {
 
 impl Expansion {
     pub fn take(site: &mut Site<'_>) -> Result<Option<Self>> {
-        let is_fused = !site.node.domain.is_empty();
-        let mut take = |position| is_fused.then(|| site.take_constant(EXPANSION + position))?;
+        let mut take = |position| site.take_constant(EXPANSION + position);
         let Some(filters) = take(WEIGHTS) else {
             return Ok(None);
         };
