@@ -143,7 +143,7 @@ fn measuring_marks_the_machine_and_the_engines_as_measured() {
 fn samples_give_their_shapes() {
     let folder = desk("");
     for (file, length) in [("short.npz", 8), ("long.npz", 512)] {
-        let ones = || coreloom::Tensor::new(&[1, length], vec![1i64; length]).unwrap();
+        let ones = || coreloom::Tensor::new([1, length], vec![1i64; length]).unwrap();
         let arrays = [("mask", &ones()), ("ids", &ones())];
         coreloom_host::npy::write_npz(folder.path(file), arrays).unwrap();
     }

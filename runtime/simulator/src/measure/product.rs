@@ -22,7 +22,7 @@ impl Product {
         let mut random = fastrand::Rng::with_seed(0);
         let mut matrix = |rows: usize| {
             let elements = (0..rows * WIDTH).map(|_| random.f32() - 0.5);
-            Tensor::new(&[rows, WIDTH], elements.collect())
+            Tensor::new([rows, WIDTH], elements.collect())
         };
         let mut graph = GraphBuilder::new(17);
         let left = graph.input("left", DType::F32, vec![ROWS.into(), WIDTH.into()]);
