@@ -25,7 +25,7 @@ fn a_token_outside_the_table_is_the_requests_fault() {
     let error = model.run(&inputs).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
     assert_mentions(&error.to_string(), &["100"]);
-    assert_eq!(model.run(&text(1, 2)).unwrap()[0].shape(), [1, 2, 96]);
+    assert_eq!(model.run(text(1, 2)).unwrap()[0].shape(), [1, 2, 96]);
 }
 
 /// The answers of both networks, from `workers` threads that float over whatever CPUs there are.
