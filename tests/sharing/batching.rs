@@ -1,5 +1,6 @@
 //! Merging waiting requests.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use coreloom::config::{Batch, ModelConfig};
@@ -54,6 +55,36 @@ fn cancelling_one_request_of_a_batch_leaves_the_other() {
     );
 }
 
+#[test]
+fn a_request_that_waits_for_company_is_answered_when_its_model_or_its_host_goes() {
+    for (unloads, expected) in [(true, Ok(1)), (false, Err(ErrorKind::Cancelled))] {
+        let (rig, (sender, answer)) = (Rig::new(1), mpsc::channel());
+        let host =
+            rig.host(r#"models: {"a": (path: "a.onnx", batch: (max: 8, wait_ms: 3600000))}"#);
+        let request = host.model("a").unwrap().submit(ask(1)).unwrap();
+        request.on_answer(move |answer| sender.send(fate(answer)).unwrap());
+        match unloads {
+            true => host.unload("a").unwrap(),
+            false => drop(host),
+        }
+        assert_eq!(answer.recv(), Ok(expected));
+    }
+}
+
+#[test]
+fn the_advised_load_is_accepted_and_does_not_wait_for_more() {
+    for (fields, advised) in [("queue: (max: 2)", 3), ("requests: 4", 4)] {
+        let rig = Rig::new(1);
+        let model = rig.model(&format!("batch: (max: 8, wait_ms: 3600000), {fields}"));
+        assert_eq!(model.properties().unwrap().optimal_requests, advised);
+        rig.desk.change(|notes| notes.halted.insert(0));
+        let submit = |tag| model.submit(ask(tag as i64)).unwrap();
+        let _requests: Vec<_> = (0..advised).map(submit).collect();
+        rig.wait_for_workers(0, 1);
+        rig.release(0);
+    }
+}
+
 fn batched(folder: &Folder, model: Vec<u8>, max: usize) -> coreloom::Result<Host> {
     let mut config = ModelConfig::new(folder.write("model.onnx", model));
     config.batch = Some(Batch::new(
@@ -98,9 +129,19 @@ fn a_graph_that_mixes_rows_is_refused_with_the_reason() {
         .name("squash")
         .outputs();
     graph.output("y", y);
-    let error = batched(&Folder::new(), graph.build().unwrap().to_bytes(), 4).unwrap_err();
-    assert_mentions(
-        &error.to_string(),
-        &["cannot be batched", "squash", "DynamicQuantizeLinear"],
+    let folder = Folder::new();
+    let loading = batched(&folder, graph.build().unwrap().to_bytes(), 4).unwrap_err();
+    folder.write(
+        "host.ron",
+        r#"Host(models: {"a": (path: "model.onnx", batch: (max: 4))})"#,
     );
+    for error in [
+        loading.to_string(),
+        folder.coreloom(&["plan", "host.ron"]).failure(),
+    ] {
+        assert_mentions(
+            &error,
+            &["cannot be batched", "squash", "DynamicQuantizeLinear"],
+        );
+    }
 }

@@ -2,6 +2,7 @@
 
 use coreloom::ErrorKind::OutOfMemory;
 use coreloom::config::ModelConfig;
+use coreloom::{Priority, Tensor, npy};
 
 use super::rig::{Rig, ask, ask_for, eventually, fate};
 use crate::support::assert_mentions;
@@ -80,4 +81,50 @@ fn kept_memory_goes_when_it_is_needed_and_when_the_model_is_idle() {
         assert_eq!(host.memory().kept, bytes as u64);
     }
     eventually(|| host.memory().kept == 0);
+}
+
+#[test]
+fn raising_the_budget_stops_no_request_and_a_failed_reload_keeps_the_old_budget() {
+    let rig = Rig::new(1);
+    let host = rig.host(r#"memory: "2000 B", models: {"a": (path: "a.onnx")}"#);
+    let running = rig.keep_busy(&host.model("a").unwrap(), ask_for(1, 1, 600));
+    let raise = |fields: &str| {
+        let reloaded = host.reload(rig.config(&format!(
+            r#"memory: "4000 B", models: {{"a": (path: "a.onnx"), "b": (path: "b.onnx", {fields})}}"#
+        )));
+        (reloaded.is_ok(), host.memory().limit)
+    };
+    assert_eq!(raise(r#"samples: ["missing.npz"]"#), (false, Some(2000)));
+    assert_eq!(raise(""), (true, Some(4000)));
+    rig.release(1);
+    assert_eq!(fate(running.wait()), Ok(1));
+}
+
+#[test]
+fn weights_that_would_take_an_urgent_requests_room_are_never_compiled() {
+    let rig = Rig::new(1);
+    for rows in [1, 6] {
+        let x = Tensor::new([rows, 3], vec![1i64; rows * 3]).unwrap();
+        npy::write_npz(rig.folder.path(&format!("{rows}.npz")), [("x", &x)]).unwrap();
+    }
+    for fields in [r#"shapes: {"x": [6, 3]}"#, r#"samples: ["1.npz", "6.npz"]"#] {
+        let host = rig.host(&format!(
+            r#"memory: "3500 B", models: {{"urgent": (path: "a.onnx", {fields})}}"#
+        ));
+        let load = |name, file| {
+            let mut model = ModelConfig::new(rig.folder.path(file));
+            model.priority = Priority::Low;
+            host.load(name, model)
+        };
+        load("low", "b.onnx").unwrap();
+        let compiled = rig.desk.notes().compiled;
+        // Shared weights count once, and those that are being replaced still count.
+        load("twin", "b.onnx").unwrap();
+        host.unload("twin").unwrap();
+        for name in ["other", "low"] {
+            let error = load(name, "c.onnx").unwrap_err().to_string();
+            assert_mentions(&error, &[name, "\"urgent\" needs 600 B"]);
+        }
+        assert_eq!(rig.desk.notes().compiled, compiled);
+    }
 }

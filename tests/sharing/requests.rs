@@ -92,6 +92,32 @@ fn a_full_queue_can_hold_the_submitter_up() {
 }
 
 #[test]
+fn a_submitter_is_held_up_no_longer_than_its_own_request_waits() {
+    let rig = Rig::new(1);
+    let model = rig.model("queue: (max: 1, when_full: Wait, when_late: Fail)");
+    let _earlier = (rig.keep_busy(&model, ask(1)), model.submit(ask(2)).unwrap());
+    let cases = [
+        (Options::new().priority(Priority::High), Ok(4)),
+        (Options::new().deadline(Duration::from_millis(5)), Err(Late)),
+    ];
+    thread::scope(|scope| {
+        // A failure drops it, and so frees the submitters.
+        let rig = rig;
+        let held = scope.spawn(|| model.submit(ask(3)));
+        eventually(|| model.statistics().unwrap().queued == 2);
+        for (options, expected) in &cases {
+            let submitter =
+                scope.spawn(|| fate(model.submit_with(ask(4), options).unwrap().wait()));
+            eventually(|| submitter.is_finished());
+            assert_eq!(submitter.join().unwrap(), *expected);
+            assert!(!held.is_finished());
+        }
+        rig.release(1);
+        assert_eq!(fate(held.join().unwrap().unwrap().wait()), Ok(3));
+    });
+}
+
+#[test]
 fn the_earliest_deadline_goes_first_within_a_priority() {
     let rig = Rig::new(1);
     let model = rig.model("deadline_ms: 7200000");

@@ -26,9 +26,6 @@ pub(crate) struct Sample {
 
 /// One for each of a model's `samples`, or else the one that its `shapes` describe.
 pub(crate) fn samples(model: &ModelPlan) -> Result<Vec<Sample>> {
-    if let Some(mixing) = model.config.batch.and_then(|_| model.graph.row_mixing()) {
-        return Err(Error::new(format!("it cannot be batched: {mixing}")));
-    }
     let all = match (&model.input_shapes, model.config.samples.is_empty()) {
         (Some(shapes), true) => vec![shapes.clone()],
         _ => read_shapes(model)?,

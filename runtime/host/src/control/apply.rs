@@ -1,18 +1,18 @@
 //! Carrying out a plan. All that can fail comes first, and changes nothing that requests see.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use coreloom_abi::{Priority, Tensor};
+use coreloom_abi::Tensor;
 
+use super::budget::Budget;
 use super::layouts::Layouts;
 use super::{Control, Current, Workshop, warm};
-use crate::config::ByteSize;
-use crate::execution::{Compiled, Deployment};
+use crate::execution::Deployment;
 use crate::loops::LoopPlace;
 use crate::serving::Station;
 use crate::{Error, ErrorKind, Plan, Result};
@@ -38,7 +38,11 @@ impl Control {
         workshop
             .claims
             .hold(&[&plan.placement, &before.placement])?;
+        // Weights are admitted under the new limit, and must not push requests out under the old.
+        let limits = before.memory_bytes.zip(plan.memory_bytes);
+        self.ledger.set_limit(limits.map(|(old, new)| old.max(new)));
         let applied = self.switch(workshop, Arc::new(plan), reading_time);
+        self.ledger.set_limit(self.current().plan.memory_bytes);
         workshop.compiler.sweep();
         workshop.stations.retain(|_, it| it.strong_count() > 0);
         workshop.pools.retain(|_, it| it.strong_count() > 0);
@@ -53,6 +57,13 @@ impl Control {
         reading_time: Option<Duration>,
     ) -> Result<()> {
         let layouts = Layouts::new(&plan, workshop.planner.is_live);
+        let budget = reading_time.and_then(|_| Budget::new(&plan));
+        let check_budget = |workshop: &Workshop| match &budget {
+            Some(budget) => budget.check(&workshop.compiler, &layouts, self.ledger.usage().weights),
+            None => Ok(()),
+        };
+        // First by the estimates, so that a load which is refused takes nobody's room meanwhile.
+        check_budget(workshop)?;
         let mut names: Vec<&String> = plan.models.keys().collect();
         names.sort_by_key(|&name| Reverse(plan.models[name].config.priority));
         let mut models = Vec::new();
@@ -60,9 +71,7 @@ impl Control {
             let prepared = self.prepare(workshop, &plan, &layouts, name, reading_time);
             models.push(prepared.map_err(|error| blame(&plan, name, error))?);
         }
-        if reading_time.is_some() {
-            check_budget(&plan, &models)?;
-        }
+        check_budget(workshop)?;
         let pools = plan.config.pools.keys();
         let pools = pools.map(|name| {
             Ok((
@@ -73,7 +82,6 @@ impl Control {
         let pools: BTreeMap<_, _> = pools.collect::<Result<_>>()?;
         self.move_everyone(workshop, &plan, &layouts)?;
 
-        self.ledger.set_limit(plan.memory_bytes);
         let stations = models.into_iter().map(Prepared::serve).collect();
         self.publish(Current {
             plan,
@@ -92,15 +100,6 @@ impl Control {
         reading_time: Option<Duration>,
     ) -> Result<Prepared> {
         let (start, model) = (Instant::now(), &plan.models[name]);
-        if let Some(mixing) =
-            (model.config.batch.and(reading_time)).and_then(|_| model.graph.row_mixing())
-        {
-            let message = format!("model {name:?} cannot be batched: {mixing}");
-            return Err(plan
-                .config
-                .error_at(&["models", name, "batch"], message)
-                .into());
-        }
         let station = workshop.stations.get(name).and_then(Weak::upgrade);
         let station = station.unwrap_or_else(|| Station::new(name, &self.pool, &self.timer));
         (workshop.stations).insert(name.to_owned(), Arc::downgrade(&station));
@@ -226,7 +225,7 @@ fn is_same(old: &Deployment, new: &Deployment) -> bool {
 }
 
 /// Points at the model in the config, unless the error already does.
-fn blame(plan: &Plan, name: &str, error: Error) -> Error {
+pub(super) fn blame(plan: &Plan, name: &str, error: Error) -> Error {
     match error.kind() {
         ErrorKind::Config => error,
         kind => Error::new(
@@ -235,54 +234,4 @@ fn blame(plan: &Plan, name: &str, error: Error) -> Error {
                 .error_at(&["models", name], error.of_model(name)),
         ),
     }
-}
-
-/// Refuses weights that would leave a more urgent model no room for a request of its `shapes`.
-/// `models` has the most urgent first.
-fn check_budget(plan: &Plan, models: &[Prepared]) -> Result<()> {
-    let Some(limit) = plan.memory_bytes else {
-        return Ok(());
-    };
-    let priority = |model: &Prepared| model.deployment.config.priority;
-    let lowest = models.last().map_or(Priority::Low, priority);
-    let (mut counted, mut weights) = (HashSet::<*const Compiled>::new(), 0);
-    let mut room: Option<(u64, &str)> = None;
-    for equals in models.chunk_by(|a, b| priority(a) == priority(b)) {
-        for model in equals {
-            let parts = model.deployment.sites().map(|site| &site.compiled);
-            let unseen = parts.filter(|part| counted.insert(Arc::as_ptr(part)));
-            weights += unseen.map(|part| part.weight_bytes()).sum::<u64>();
-            if weights + room.map_or(0, |(bytes, _)| bytes) > limit {
-                let error = over_budget(weights, limit, room);
-                return Err(blame(plan, &model.station.name, error));
-            }
-        }
-        let urgent = equals.iter().filter(|model| priority(model) > lowest);
-        let needs = urgent.filter_map(|model| {
-            let name = model.station.name.as_str();
-            Some((working_bytes(plan, name)?, name))
-        });
-        // What does not fit anyway is no fault of those that follow.
-        room = needs
-            .filter(|(bytes, _)| *bytes <= limit - weights)
-            .chain(room)
-            .max();
-    }
-    Ok(())
-}
-
-fn working_bytes(plan: &Plan, name: &str) -> Option<u64> {
-    let model = Some(&plan.models[name]).filter(|model| !model.config.shapes.is_empty())?;
-    let parts = plan.describe(name, model.input_shapes.as_ref()?).ok()?;
-    parts.iter().flatten().map(|part| part.working_bytes).max()
-}
-
-fn over_budget(weights: u64, limit: u64, room: Option<(u64, &str)>) -> Error {
-    let (weights, limit) = (ByteSize(weights), ByteSize(limit));
-    let mut message = format!("with it, weights take {weights} of the memory budget of {limit}");
-    if let Some((bytes, name)) = room {
-        let bytes = ByteSize(bytes);
-        message += &format!(", and a request of the more urgent {name:?} needs {bytes} more");
-    }
-    Error::new(ErrorKind::OutOfMemory, message)
 }

@@ -4,6 +4,7 @@
 //! for a change, except for the moment in which their station takes its new deployment.
 
 mod apply;
+mod budget;
 mod claims;
 mod files;
 mod keeper;
@@ -193,7 +194,7 @@ impl Control {
     pub fn close(&self) {
         // The keeper's own thread may be the one that drops the host, in the middle of a change.
         let Ok(mut workshop) = self.workshop.try_lock() else {
-            return;
+            return self.current().stations.values().for_each(Station::close);
         };
         let stations = workshop.stations.values().filter_map(Weak::upgrade);
         stations.for_each(|station| station.close());

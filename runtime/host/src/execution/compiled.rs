@@ -1,6 +1,6 @@
 //! Compiling partitions, once for all the models, streams and reloads that can share the result.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Weak};
@@ -37,10 +37,6 @@ pub(super) enum Form {
 }
 
 impl Compiled {
-    pub fn weight_bytes(&self) -> u64 {
-        self.weights.bytes()
-    }
-
     /// How many runs it takes at once.
     pub fn concurrency(&self) -> usize {
         match &self.form {
@@ -82,7 +78,7 @@ impl Drop for Compiled {
 
 /// All that a compiled partition depends on.
 #[derive(PartialEq, Eq, Hash)]
-struct Recipe {
+pub struct Recipe {
     graph: usize,
     nodes: Vec<usize>,
     outputs: Vec<ValueId>,
@@ -90,6 +86,29 @@ struct Recipe {
     driver: PluginChoice,
     /// An engine's CPUs, threads, priority and scheduling class.
     threads: Option<(CpuSet, usize, Priority, Priority)>,
+}
+
+impl Recipe {
+    fn new(
+        plan: &Plan,
+        model: &str,
+        part: &PartitionPlan,
+        device: &Device,
+        class: Priority,
+    ) -> Self {
+        let threads = || {
+            let setting = plan.setting(model, device);
+            (setting.cpus, setting.threads, setting.priority, class)
+        };
+        Self {
+            graph: Arc::as_ptr(&plan.models[model].graph).addr(),
+            nodes: part.nodes.clone(),
+            outputs: part.outputs.clone(),
+            device: device.name.clone(),
+            driver: device.config.driver.clone(),
+            threads: device.is_engine().then(threads),
+        }
+    }
 }
 
 pub struct Compiler {
@@ -118,20 +137,7 @@ impl Compiler {
         class: Priority,
     ) -> Result<Arc<Compiled>> {
         let (graph, setting) = (&plan.models[model].graph, plan.setting(model, device));
-        let threads = (
-            setting.cpus.clone(),
-            setting.threads,
-            setting.priority,
-            class,
-        );
-        let recipe = Recipe {
-            graph: Arc::as_ptr(graph).addr(),
-            nodes: part.nodes.clone(),
-            outputs: part.outputs.clone(),
-            device: device.name.clone(),
-            driver: device.config.driver.clone(),
-            threads: device.is_engine().then_some(threads),
-        };
+        let recipe = Recipe::new(plan, model, part, device, class);
         if let Some(compiled) = self.made.get(&recipe).and_then(Weak::upgrade) {
             return Ok(compiled);
         }
@@ -152,6 +158,30 @@ impl Compiler {
         self.ledger.watch(&compiled);
         self.made.insert(recipe, Arc::downgrade(&compiled));
         Ok(compiled)
+    }
+
+    /// The bytes of `model`'s weights that are compiled, and the estimate for the rest. It leaves
+    /// out what has been `counted`, and adds its own to that. `class` is by device.
+    pub fn weigh(
+        &self,
+        plan: &Plan,
+        model: &str,
+        class: impl Fn(&str) -> Priority,
+        counted: &mut HashSet<Recipe>,
+    ) -> (u64, u64) {
+        let (mut compiled, mut to_come) = (0, 0u64);
+        for part in plan.models[model].partitions.iter() {
+            for device in &part.devices {
+                let recipe = Recipe::new(plan, model, part, device, class(&device.name));
+                let made = self.made.get(&recipe).and_then(Weak::upgrade);
+                match (counted.insert(recipe), made) {
+                    (true, Some(made)) => compiled += made.weights.bytes(),
+                    (true, None) => to_come = to_come.saturating_add(part.memory_bytes),
+                    (false, _) => {}
+                }
+            }
+        }
+        (compiled, to_come)
     }
 
     fn on_engine(

@@ -51,6 +51,10 @@ pub fn load_all(
             None => loader.graph(model).map_err(|error| fail("path", error))?,
         };
         let input_shapes = input_shapes(&graph, model).map_err(|error| fail("shapes", error))?;
+        if let Some(mixing) = model.batch.and_then(|_| graph.row_mixing()) {
+            let error = Error::new(format!("it cannot be batched: {mixing}"));
+            return Err(fail("batch", error));
+        }
         let partitions = loader.split(&name, model, &file, &graph, &devices);
         let plan = ModelPlan {
             config: model.clone(),

@@ -35,10 +35,12 @@ pub fn lanes(
     lanes.clamp(1, cap(&model.config))
 }
 
-/// How many requests of one row keep all `lanes` busy with full batches.
+/// How many requests of one row keep all `lanes` busy with full batches, as far as the queue
+/// is sure to take them: at worst each lane runs a single one, and all the others wait.
 pub fn optimal_requests(config: &ModelConfig, lanes: usize) -> usize {
     let each = config.batch.map_or(1, |batch| batch.max.get());
-    lanes.saturating_mul(each).min(cap(config))
+    let accepted = lanes.saturating_add(config.queue.max.get());
+    lanes.saturating_mul(each).min(accepted).min(cap(config))
 }
 
 fn cap(config: &ModelConfig) -> usize {

@@ -10,6 +10,8 @@ mod tests;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use coreloom_abi::Priority;
 use coreloom_pool::policy::Nanos;
@@ -26,6 +28,8 @@ pub struct Rules {
     pub batch: Option<Batch>,
     /// How many requests, or batches, of one priority run at once.
     pub lanes: usize,
+    /// The most that the application keeps in flight.
+    pub requests: Option<NonZeroUsize>,
 }
 
 impl Rules {
@@ -34,6 +38,7 @@ impl Rules {
             queue: config.queue,
             batch: config.batch,
             lanes,
+            requests: config.requests,
         }
     }
 }
@@ -128,6 +133,17 @@ impl<T> Line<T> {
     pub fn set_rules(&mut self, rules: Rules) {
         self.rules = rules;
         self.taken.resize(self.taken.len().max(rules.lanes), 0);
+    }
+
+    /// Lets no batch wait for company, until new rules are set.
+    pub fn stop_gathering(&mut self) {
+        if let Some(batch) = &mut self.rules.batch {
+            batch.wait = Duration::ZERO;
+        }
+    }
+
+    pub fn contains(&self, key: Key) -> bool {
+        self.waiting.contains_key(&key)
     }
 
     /// How many requests wait.
@@ -255,9 +271,12 @@ impl<T> Line<T> {
         let Some(batch) = self.rules.batch else {
             return self.of(priority).next().map(|(key, _)| vec![*key]);
         };
+        // Nobody can join a full queue, and nobody is left to if all that are ever in flight wait.
+        let in_flight = self.rules.requests.map_or(usize::MAX, NonZeroUsize::get);
+        let is_everyone_here = self.is_full() || self.len() >= in_flight;
         for group in self.groups(priority, batch) {
-            // Nobody can join a full queue, so there is nothing to wait for.
-            if group.is_full || group.due <= now || self.is_full() {
+            let has_its_share = group.keys.len() >= in_flight / self.rules.lanes;
+            if group.is_full || has_its_share || is_everyone_here || group.due <= now {
                 return Some(group.keys);
             }
             self.wake_at = Some(self.wake_at.map_or(group.due, |at| at.min(group.due)));

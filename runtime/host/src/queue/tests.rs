@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use super::*;
 use Priority::{High, Low, Medium};
 
@@ -16,6 +14,7 @@ fn line(lanes: usize, max: usize, when_full: WhenFull, when_late: WhenLate) -> N
         queue,
         batch,
         lanes,
+        requests: None,
     })
 }
 
@@ -155,4 +154,28 @@ fn a_batch_waits_no_longer_than_allowed_and_holds_up_no_full_one() {
         (play(&mut line, 200), line.wake_at()),
         ("".into(), Some(220))
     );
+}
+
+#[test]
+fn a_batch_waits_for_no_more_requests_than_the_application_sends() {
+    for (lanes, kinds, expected) in [
+        (1, [0, 0, 0, 0], ["", "", "", "abcd"]),
+        (2, [0, 0, 0, 0], ["", "ab", "", "cd"]),
+        (1, [0, 1, 0, 1], ["", "", "", "ac"]),
+    ] {
+        let mut line = batching(8, 100);
+        line.set_rules(Rules {
+            lanes,
+            requests: NonZeroUsize::new(4),
+            ..line.rules
+        });
+        let started = ["a", "b", "c", "d"]
+            .into_iter()
+            .zip(kinds)
+            .map(|(name, kind)| {
+                line.push(rows(name, 0, 1, kind));
+                play(&mut line, 0)
+            });
+        assert_eq!(started.collect::<Vec<_>>(), expected);
+    }
 }

@@ -3,7 +3,6 @@
 //! Every request's fate is decided under that lock, which is why it gets exactly one answer. What
 //! follows from a decision, starting flights and waking callers, is done after it is released.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -17,7 +16,7 @@ use super::waiting::{Waiting, unstack};
 use super::{Outputs, Statistics, Timer};
 use crate::config::WhenFull;
 use crate::execution::{Deployment, Flight, Meter};
-use crate::queue::{Action, Admission, Entry, Line, Rules, Seat};
+use crate::queue::{Action, Admission, Entry, Key, Line, Rules, Seat};
 use crate::tenancy::Tenancy;
 use crate::threads::lock;
 use crate::{Error, ErrorKind, Result};
@@ -38,8 +37,9 @@ struct State {
     is_closed: bool,
     line: Line<Waiting>,
     running: Vec<Running>,
-    /// Submitters that wait until the queue has room, under `when_full: Wait`.
-    held_up: VecDeque<Signal>,
+    /// Submitters that wait until the queue has room or their request has left it, under
+    /// `when_full: Wait`. The earliest is first.
+    held_up: Vec<(Key, Signal)>,
     /// When the timer will next ring.
     alarm: Option<Nanos>,
     counts: Counts,
@@ -71,7 +71,7 @@ impl Station {
             is_closed: false,
             line: Line::new(Rules::default()),
             running: Vec::new(),
-            held_up: VecDeque::new(),
+            held_up: Vec::new(),
             alarm: None,
             counts: Counts::default(),
             engine_time_before: Duration::ZERO,
@@ -94,9 +94,13 @@ impl Station {
     /// Changes that, or refuses new requests. Those already accepted are not affected.
     pub fn deploy(self: &Arc<Self>, mut next: Option<(Arc<Deployment>, Duration)>) {
         let mut turn = self.turn();
-        if let Some((deployment, _)) = &next {
-            let rules = Rules::new(&deployment.config, deployment.lanes);
-            turn.state.line.set_rules(rules);
+        let line = &mut turn.state.line;
+        match &next {
+            Some((deployment, _)) => {
+                line.set_rules(Rules::new(&deployment.config, deployment.lanes))
+            }
+            // No company will come, and from now on only a flight is sure to keep the station.
+            None => line.stop_gathering(),
         }
         std::mem::swap(&mut turn.state.current, &mut next);
         turn.end(None);
@@ -124,7 +128,9 @@ impl Station {
         call.iter().for_each(|call| *lock(&call.key) = Some(key));
         let must_wait = queue.when_full == WhenFull::Wait && turn.state.line.excess() > 0;
         let signal = (must_wait && !will_wait).then(Signal::for_this_thread);
-        turn.state.held_up.extend(signal.clone());
+        turn.state
+            .held_up
+            .extend(signal.clone().map(|it| (key, it)));
         turn.end(call.as_ref().filter(|_| will_wait));
         if let Some(signal) = signal {
             self.tenancy.pool.wait(&signal, None);
@@ -242,6 +248,15 @@ fn cancelled() -> Error {
 }
 
 impl State {
+    /// Takes out those that need be held up no longer.
+    fn free_submitters(&mut self) -> Vec<Signal> {
+        let has_left = |(key, _): &mut (Key, Signal)| !self.line.contains(*key);
+        let mut freed: Vec<_> = self.held_up.extract_if(.., has_left).collect();
+        let room = self.held_up.len().saturating_sub(self.line.excess());
+        freed.extend(self.held_up.drain(..room));
+        freed.into_iter().map(|(_, signal)| signal).collect()
+    }
+
     /// How many requests wait, and how many run.
     fn backlog(&self) -> (u64, u64) {
         let running = self.running.iter().flat_map(Running::calls).count();
@@ -359,8 +374,7 @@ impl Turn<'_> {
             }
         }
         self.set_alarm();
-        let freed = (self.state.held_up.len()).saturating_sub(self.state.line.excess());
-        let freed: Vec<Signal> = self.state.held_up.drain(..freed).collect();
+        let freed = self.state.free_submitters();
         drop(self.state);
 
         starts.into_iter().for_each(|start| begin(start, false));
