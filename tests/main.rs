@@ -5,6 +5,7 @@
 pub mod models;
 pub mod support;
 
+mod auto;
 mod bench;
 mod command;
 mod config;

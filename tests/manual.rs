@@ -130,6 +130,11 @@ fn the_config_page_is_true_and_has_every_field() {
 }
 
 #[test]
+fn the_auto_page_is_true() {
+    follow(&desk(), "auto.md");
+}
+
+#[test]
 fn the_sharing_page_is_true() {
     follow(&desk(), "sharing.md");
 }

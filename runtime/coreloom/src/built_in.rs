@@ -14,6 +14,7 @@ const LINKED: &[Entry] = &[
     coreloom_fixed_block::entry,
     coreloom_cpu::entry,
     coreloom_interpreter::entry,
+    coreloom_simulated::entry,
 ];
 #[cfg(not(feature = "built-in"))]
 const LINKED: &[Entry] = &[];

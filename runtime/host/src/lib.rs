@@ -22,6 +22,7 @@ pub mod report;
 mod serving;
 mod tenancy;
 mod threads;
+mod timer;
 pub mod workload;
 
 pub use config::{Config, ConfigError};

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use coreloom_abi::{Error, Result};
 use coreloom_host::Plan;
+use coreloom_host::config::Hint;
 use coreloom_host::placement::Placement;
 use coreloom_host::queue::{self, Action, Admission, Entry};
 use coreloom_pool::policy::Nanos;
@@ -43,6 +44,7 @@ pub fn simulate(
     settings: &Settings,
     trace: Option<&mut dyn Write>,
 ) -> Result<Prediction> {
+    let caveats = caveats(plan)?;
     let samples =
         (plan.models.iter()).map(|(name, model)| traffic::samples(model).map_err(blame(name)));
     let samples = samples.collect::<Result<Vec<_>>>()?;
@@ -54,7 +56,28 @@ pub fn simulate(
         let written = simulation.workers.record.write_timeline(&names, out);
         written.map_err(|error| Error::new(error).context("cannot write the timeline"))?;
     }
-    Ok(simulation.into_prediction(engines))
+    let mut prediction = simulation.into_prediction(engines);
+    prediction.warnings.extend(caveats);
+    Ok(prediction)
+}
+
+/// What is left out of the models under `Auto`. It is an error if too little would remain.
+fn caveats(plan: &Plan) -> Result<Vec<String>> {
+    let mut caveats = Vec::new();
+    for (name, model) in &plan.models {
+        match model.auto.as_ref().map(|auto| &auto.routes[..]) {
+            Some([_, _, ..]) if model.config.hint == Hint::CumulativeThroughput => {
+                let why = "CumulativeThroughput on several devices can only be measured";
+                return Err(blame(name)(Error::new(why)));
+            }
+            Some([first, _, ..]) if first.device.is_engine() => caveats.push(format!(
+                "the model {name:?} is simulated as it runs once it has moved to {:?}, with no faults",
+                first.device.name
+            )),
+            _ => {}
+        }
+    }
+    Ok(caveats)
 }
 
 fn blame(model: &str) -> impl Fn(Error) -> Error {

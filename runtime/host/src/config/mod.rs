@@ -16,10 +16,10 @@ use coreloom_abi::CpuSet;
 use serde::Deserialize;
 
 pub use choice::{Place, PluginChoice};
-pub use coreloom_abi::{Hint, Priority};
+pub use coreloom_abi::Priority;
 pub use environment::Environment;
 pub use error::{ConfigError, Location};
-pub use model::{Batch, ModelConfig, Queue, RunOn, Traffic, WhenFull, WhenLate};
+pub use model::{AutoOptions, Batch, Hint, ModelConfig, Queue, RunOn, Traffic, WhenFull, WhenLate};
 pub use values::ByteSize;
 
 /// Everything that one host is asked to do.

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use coreloom_abi::{Hint, Priority};
-use serde::Deserialize;
+use coreloom_abi::Priority;
+use serde::{Deserialize, Serialize};
 
 use super::{Place, PluginChoice, choice, values};
 
@@ -24,6 +24,8 @@ pub struct ModelConfig {
     pub split: Option<PluginChoice>,
     /// `None` means a partition over the default devices.
     pub run_on: Option<RunOn>,
+    /// Only with [`RunOn::Auto`]. `None` means the defaults.
+    pub auto: Option<AutoOptions>,
     /// Nodes that must run on a given device, by node name.
     #[serde(default, deserialize_with = "values::named")]
     pub assign: BTreeMap<String, String>,
@@ -74,14 +76,73 @@ pub enum RunOn {
     Partition(Vec<String>),
     /// The whole model runs on this device, or fails to load.
     Only(String),
+    /// The first of these that can run the model, and the next if that fails. With none named,
+    /// the devices are ranked.
+    Auto(Vec<String>),
 }
 
 impl RunOn {
     /// The devices named, in order of preference.
     pub fn devices(&self) -> &[String] {
         match self {
-            Self::Partition(devices) => devices,
+            Self::Partition(devices) | Self::Auto(devices) => devices,
             Self::Only(device) => std::slice::from_ref(device),
+        }
+    }
+}
+
+/// How a model moves between the candidates of [`RunOn::Auto`].
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct AutoOptions {
+    /// Whether a candidate on the host's workers answers while a better one compiles.
+    pub start_on_cpu: bool,
+    /// Whether a device must agree with the one that serves before it takes over.
+    pub check: bool,
+    /// How far an element may be off, as a share of the largest in its output.
+    #[serde(deserialize_with = "values::tolerance")]
+    pub tolerance: f64,
+    /// Whether a request that fails on one device is run again on the next.
+    pub retry: bool,
+    /// A device that has not answered a request in this long is stuck.
+    #[serde(rename = "stuck_ms", deserialize_with = "values::positive_ms")]
+    pub stuck: Duration,
+    /// For how long a device is first set aside.
+    #[serde(rename = "try_again_ms", deserialize_with = "values::positive_ms")]
+    pub try_again: Duration,
+}
+
+impl Default for AutoOptions {
+    fn default() -> Self {
+        Self {
+            start_on_cpu: true,
+            check: true,
+            tolerance: 1e-3,
+            retry: true,
+            stuck: Duration::from_secs(30),
+            try_again: Duration::from_secs(10),
+        }
+    }
+}
+
+/// What a model's streams and devices are arranged for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Hint {
+    #[default]
+    Latency,
+    Throughput,
+    /// Throughput, on all the candidates of [`RunOn::Auto`] at once.
+    CumulativeThroughput,
+}
+
+/// What a placer is told.
+impl From<Hint> for coreloom_abi::Hint {
+    fn from(hint: Hint) -> Self {
+        match hint {
+            Hint::Latency => Self::Latency,
+            Hint::Throughput | Hint::CumulativeThroughput => Self::Throughput,
         }
     }
 }

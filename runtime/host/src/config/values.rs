@@ -108,6 +108,15 @@ pub fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error>
     }
 }
 
+pub fn tolerance<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+    match f64::deserialize(deserializer)? {
+        share if share.is_finite() && share >= 0.0 => Ok(share),
+        share => Err(D::Error::custom(format!(
+            "{share} is not a tolerance; write a number from 0 up, such as 0.001"
+        ))),
+    }
+}
+
 /// Reads a map, and refuses a name given twice, which would silently replace the first.
 pub fn named<'de, D, T>(deserializer: D) -> Result<BTreeMap<String, T>, D::Error>
 where

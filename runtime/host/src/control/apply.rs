@@ -11,8 +11,9 @@ use coreloom_abi::Tensor;
 
 use super::budget::Budget;
 use super::layouts::Layouts;
+use super::yard::Yard;
 use super::{Control, Current, Workshop, warm};
-use crate::execution::Deployment;
+use crate::execution::{Deployment, Fleet};
 use crate::loops::LoopPlace;
 use crate::serving::Station;
 use crate::{Error, ErrorKind, Plan, Result};
@@ -99,26 +100,20 @@ impl Control {
         name: &str,
         reading_time: Option<Duration>,
     ) -> Result<Prepared> {
-        let (start, model) = (Instant::now(), &plan.models[name]);
+        let start = Instant::now();
         let station = workshop.stations.get(name).and_then(Weak::upgrade);
         let station = station.unwrap_or_else(|| Station::new(name, &self.pool, &self.timer));
         (workshop.stations).insert(name.to_owned(), Arc::downgrade(&station));
 
-        let mut compiled = Vec::new();
-        for part in model.partitions.iter() {
-            let on_each = part.devices.iter().map(|device| {
-                let layout = || layouts.of_model(name, &device.name);
-                station.tenancy.enrol(&device.name, layout)?;
-                let class = layouts.engine_class(name, &device.name);
-                workshop.compiler.compile(plan, name, part, device, class)
-            });
-            compiled.push(on_each.collect::<Result<_>>()?);
-        }
-        let (allotment, tenants) = (&plan.placement.models[name], station.tenancy.tenants());
-        let books = (self.ledger.clone(), station.meter.clone());
-        let deployment = Arc::new(Deployment::new(model, allotment, compiled, &tenants, books));
-
         let before = station.current().ok();
+        let mut yard = Yard {
+            compiler: &mut workshop.compiler,
+            control: self,
+            plan,
+            layouts,
+            station: &station,
+        };
+        let deployment = Arc::new(yard.deploy(before.as_ref().map(|(old, _)| &**old))?);
         let is_new = before.is_none();
         let kept = before.filter(|(old, _)| reading_time.is_none() || is_same(old, &deployment));
         let (load_time, warm_up) = match kept {
@@ -211,6 +206,7 @@ impl Prepared {
         if self.is_new {
             station.reset_statistics();
         }
+        self.deployment.fleet.iter().for_each(Fleet::start);
         station.deploy(Some((self.deployment, load_time)));
         (station.name.clone(), station)
     }
@@ -218,8 +214,7 @@ impl Prepared {
 
 /// Whether the new one needs no warming up, since the old one has done that.
 fn is_same(old: &Deployment, new: &Deployment) -> bool {
-    let parts =
-        |it: &Deployment| Vec::from_iter(it.sites().map(|site| Arc::as_ptr(&site.compiled)));
+    let parts = |it: &Deployment| Vec::from_iter(it.parts().iter().map(Arc::as_ptr));
     let (was, is) = (&old.config, &new.config);
     parts(old) == parts(new) && (&was.shapes, &was.samples) == (&is.shapes, &is.samples)
 }

@@ -10,6 +10,7 @@ mod files;
 mod keeper;
 mod layouts;
 mod warm;
+mod yard;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
@@ -25,8 +26,9 @@ use crate::config::Environment;
 use crate::execution::{Compiler, Ledger};
 use crate::loops::LoopPlace;
 use crate::plugins::Plugins;
-use crate::serving::{Station, Timer};
+use crate::serving::Station;
 use crate::threads::{self, lock};
+use crate::timer::Timer;
 use crate::{Config, Plan, Result, Setup};
 use claims::Claims;
 use files::Files;

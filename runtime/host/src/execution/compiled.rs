@@ -1,20 +1,22 @@
 //! Compiling partitions, once for all the models, streams and reloads that can share the result.
 
 use std::collections::{HashMap, HashSet};
+use std::iter::repeat;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use coreloom_abi::import::Program;
 use coreloom_abi::{CpuSet, Priority, Setting};
 use coreloom_graph::{Graph, ValueId};
 
 use super::Ledger;
-use super::door::Doors;
+use super::door::{Door, Doors};
 use super::engine::Engine;
 use super::memory::Booking;
 use crate::config::PluginChoice;
 use crate::plan::{Device, PartitionPlan, Plan, blame};
+use crate::threads::lock;
 use crate::{Result, threads};
 
 /// For how many calls of [`Compiled::has_gone_cold`] a use keeps a partition warm.
@@ -113,8 +115,31 @@ impl Recipe {
 
 pub struct Compiler {
     ledger: Arc<Ledger>,
-    made: HashMap<Recipe, Weak<Compiled>>,
+    made: HashMap<Recipe, Slot>,
     doors: Doors,
+}
+
+/// What has been made of one recipe. Whoever is compiling that holds the lock.
+type Slot = Arc<Mutex<Weak<Compiled>>>;
+
+/// One partition for one device, to be compiled when it is needed.
+pub struct Order {
+    slot: Slot,
+    graph: Arc<Graph>,
+    partitions: Arc<[PartitionPlan]>,
+    index: usize,
+    device: Arc<Device>,
+    setting: Setting,
+    venue: Venue,
+    ledger: Arc<Ledger>,
+    budget: Option<u64>,
+}
+
+/// Where a partition is compiled.
+enum Venue {
+    Engine(Arc<Door>),
+    /// On these CPUs, or else on the thread that asks.
+    Steps(Option<CpuSet>),
 }
 
 impl Compiler {
@@ -126,38 +151,34 @@ impl Compiler {
         }
     }
 
-    /// One of `model`'s partitions on one of its devices. An engine's threads get the scheduling
-    /// `class` of that priority.
-    pub fn compile(
+    /// Orders one of `model`'s partitions on one of its devices. An engine's threads get the
+    /// scheduling `class` of that priority.
+    pub fn order(
         &mut self,
         plan: &Plan,
         model: &str,
-        part: &PartitionPlan,
-        device: &Device,
+        (partitions, index): (&Arc<[PartitionPlan]>, usize),
+        device: &Arc<Device>,
         class: Priority,
-    ) -> Result<Arc<Compiled>> {
+    ) -> Result<Order> {
+        let part = &partitions[index];
         let (graph, setting) = (&plan.models[model].graph, plan.setting(model, device));
         let recipe = Recipe::new(plan, model, part, device, class);
-        if let Some(compiled) = self.made.get(&recipe).and_then(Weak::upgrade) {
-            return Ok(compiled);
-        }
-        let mut weights = self.ledger.booking();
-        weights.resize(part.memory_bytes, setting.priority, plan.memory_bytes)?;
-        let (form, bytes) = match device.is_engine() {
-            true => self.on_engine(part, device, &setting, class)?,
-            false => on_step_device(plan, part, device, &setting)?,
+        let venue = match device.is_engine() {
+            true => Venue::Engine(self.doors.open(&setting.cpus, class)?),
+            false => Venue::Steps(near_cpus(plan, &setting)),
         };
-        weights.resize(bytes, setting.priority, plan.memory_bytes)?;
-        let compiled = Arc::new(Compiled {
-            form,
-            weights,
-            kept: AtomicU64::new(0),
-            warmth: AtomicU8::new(WARMTH),
-            _graph: graph.clone(),
-        });
-        self.ledger.watch(&compiled);
-        self.made.insert(recipe, Arc::downgrade(&compiled));
-        Ok(compiled)
+        Ok(Order {
+            slot: self.made.entry(recipe).or_default().clone(),
+            graph: graph.clone(),
+            partitions: partitions.clone(),
+            index,
+            device: device.clone(),
+            setting,
+            venue,
+            ledger: self.ledger.clone(),
+            budget: plan.memory_bytes,
+        })
     }
 
     /// The bytes of `model`'s weights that are compiled, and the estimate for the rest. It leaves
@@ -169,40 +190,39 @@ impl Compiler {
         class: impl Fn(&str) -> Priority,
         counted: &mut HashSet<Recipe>,
     ) -> (u64, u64) {
-        let (mut compiled, mut to_come) = (0, 0u64);
-        for part in plan.models[model].partitions.iter() {
-            for device in &part.devices {
+        let (mut compiled, mut to_come, mut can_serve) = (0u64, 0u64, false);
+        for (rank, split) in plan.models[model].splits().enumerate() {
+            let mut is_whole = true;
+            for (part, device) in split.iter().flat_map(|it| repeat(it).zip(&it.devices)) {
                 let recipe = Recipe::new(plan, model, part, device, class(&device.name));
-                let made = self.made.get(&recipe).and_then(Weak::upgrade);
-                match (counted.insert(recipe), made) {
-                    (true, Some(made)) => compiled += made.weights.bytes(),
-                    (true, None) => to_come = to_come.saturating_add(part.memory_bytes),
-                    (false, _) => {}
+                let booked = self.booked(&recipe, part);
+                is_whole &= booked.is_some();
+                match booked {
+                    None if rank > 0 => {}
+                    _ if !counted.insert(recipe) => {}
+                    Some(bytes) => compiled = compiled.saturating_add(bytes),
+                    None => to_come = to_come.saturating_add(part.memory_bytes),
                 }
             }
+            can_serve |= is_whole;
         }
-        (compiled, to_come)
+        // Under `Auto` one route is enough, and a better one that does not fit is set aside.
+        (compiled, if can_serve { 0 } else { to_come })
     }
 
-    fn on_engine(
-        &mut self,
-        part: &PartitionPlan,
-        device: &Device,
-        setting: &Setting,
-        class: Priority,
-    ) -> Result<(Form, u64)> {
-        let door = self.doors.open(&setting.cpus, class)?;
-        let (instance, model) = (device.instance.clone(), part.graph.to_model());
-        let setting = setting.clone();
-        let session = door.call(move || instance.compile_session(model, &setting));
-        let session = session.map_err(blame(device))?;
-        let bytes = session.weight_bytes();
-        Ok((Form::Engine(Engine::new(session, door)), bytes))
+    /// What `part` takes of the budget, if it is compiled or being compiled by `recipe`.
+    fn booked(&self, recipe: &Recipe, part: &PartitionPlan) -> Option<u64> {
+        let made = match self.made.get(recipe)?.try_lock() {
+            Ok(slot) => slot.upgrade(),
+            Err(_) => return Some(part.memory_bytes),
+        };
+        Some(made?.weights.bytes())
     }
 
     /// Forgets what nobody uses any more.
     pub fn sweep(&mut self) {
-        self.made.retain(|_, compiled| compiled.strong_count() > 0);
+        let is_used = |slot: &Slot| Arc::strong_count(slot) > 1 || lock(slot).strong_count() > 0;
+        self.made.retain(|_, slot| is_used(slot));
     }
 
     /// Makes engines start afresh, since a change of cpuset resets the masks of their threads.
@@ -217,25 +237,76 @@ impl Compiler {
     }
 }
 
-fn on_step_device(
-    plan: &Plan,
-    part: &PartitionPlan,
-    device: &Device,
-    setting: &Setting,
-) -> Result<(Form, u64)> {
-    // We are on `host_cpus`, and memory lands on the node of the thread that first writes it.
-    let (placement, machine) = (&plan.placement, &setting.machine);
+/// Those of `host_cpus` that are on the model's nodes, if that is some and not all. Memory lands
+/// on the node of the thread that first writes it.
+fn near_cpus(plan: &Plan, setting: &Setting) -> Option<CpuSet> {
+    let (host_cpus, machine) = (&plan.placement.host_cpus, &setting.machine);
     let nodes = machine.group_by(&setting.cpus, |cpu| cpu.node);
-    let near = &machine.select(|cpu| nodes.contains_key(&cpu.node)) & &placement.host_cpus;
-    let compile = || {
-        let model = part.graph.to_model();
-        let program = device.instance.compile_program(model, setting);
-        let program = program.map_err(blame(device))?;
+    let near = &machine.select(|cpu| nodes.contains_key(&cpu.node)) & host_cpus;
+    (!near.is_empty() && near != *host_cpus).then_some(near)
+}
+
+impl Order {
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Compiles it, unless somebody has done or is doing that. Call it on `host_cpus`.
+    pub(super) fn fill(&self) -> Result<Arc<Compiled>> {
+        let mut slot = lock(&self.slot);
+        if let Some(compiled) = slot.upgrade() {
+            return Ok(compiled);
+        }
+        let (part, priority) = (&self.partitions[self.index], self.setting.priority);
+        let mut weights = self.ledger.booking();
+        weights.resize(part.memory_bytes, priority, self.budget)?;
+        let (form, bytes) = match &self.venue {
+            Venue::Engine(door) => self.on_engine(part, door)?,
+            Venue::Steps(None) => self.on_step_device(part)?,
+            Venue::Steps(Some(cpus)) => threads::on_cpus(cpus, || self.on_step_device(part))?,
+        };
+        weights.resize(bytes, priority, self.budget)?;
+        let compiled = Arc::new(Compiled {
+            form,
+            weights,
+            kept: AtomicU64::new(0),
+            warmth: AtomicU8::new(WARMTH),
+            _graph: self.graph.clone(),
+        });
+        self.ledger.watch(&compiled);
+        *slot = Arc::downgrade(&compiled);
+        Ok(compiled)
+    }
+
+    pub(super) fn is_filled(&self) -> bool {
+        (self.slot.try_lock()).is_ok_and(|slot| slot.strong_count() > 0)
+    }
+
+    /// Has the next [`Order::fill`] compile anew. One that is under way does so already.
+    pub(super) fn forget(&self) {
+        if let Ok(mut slot) = self.slot.try_lock() {
+            *slot = Weak::new();
+        }
+    }
+
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.slot, &other.slot) && self.budget == other.budget
+    }
+
+    fn on_engine(&self, part: &PartitionPlan, door: &Arc<Door>) -> Result<(Form, u64)> {
+        let (instance, model) = (self.device.instance.clone(), part.graph.to_model());
+        let setting = self.setting.clone();
+        let session = door.call(move || instance.compile_session(model, &setting));
+        let session = session.map_err(blame(&self.device))?;
+        let bytes = session.weight_bytes();
+        Ok((Form::Engine(Engine::new(session, door.clone())), bytes))
+    }
+
+    fn on_step_device(&self, part: &PartitionPlan) -> Result<(Form, u64)> {
+        let (instance, model) = (&self.device.instance, part.graph.to_model());
+        let program = instance.compile_program(model, &self.setting);
+        let program = program.map_err(blame(&self.device))?;
         let bytes = program.weight_bytes();
         Ok((Form::Steps(program), bytes))
-    };
-    match near.is_empty() || near == placement.host_cpus {
-        true => compile(),
-        false => threads::on_cpus(&near, compile),
     }
 }

@@ -1,7 +1,7 @@
-//! A model as it was compiled and placed at one time. It never changes: a reload, a move or a
-//! switch of devices makes a new one, and requests finish on the one that accepted them.
+//! A model as it was compiled and placed at one time. It never changes: a reload or a move
+//! makes a new one, and requests finish on the one that accepted them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,16 +10,17 @@ use coreloom_abi::{DType, Error, Result, Tensor};
 use coreloom_graph::ValueId;
 use coreloom_pool::Tenant;
 
-use super::{Compiled, Ledger, Meter, Signature};
+use super::{Blueprint, Compiled, Fleet, Ledger, Meter, Signature};
 use crate::config::ModelConfig;
-use crate::placement::Allotment;
-use crate::plan::{Device, ModelPlan};
+use crate::plan::Device;
 use crate::queue;
 
 pub struct Deployment {
     pub config: ModelConfig,
     pub signature: Arc<Signature>,
-    pub lanes: usize,
+    /// Under `Auto`, what runs its flights. It has no stages then.
+    pub fleet: Option<Arc<Fleet>>,
+    lanes: usize,
     pub(super) stages: Vec<Stage>,
     /// How often each slot is read. Slots hold what passes between stages, the inputs first.
     pub(super) readers: Vec<usize>,
@@ -43,20 +44,18 @@ pub(super) struct Stage {
 pub struct Site {
     pub compiled: Arc<Compiled>,
     pub(super) device: Arc<Device>,
+    /// The device's, for answers to carry.
+    pub(super) name: Arc<str>,
     pub(super) tenant: Tenant,
     /// How many of the model's stages run on each of the device's streams.
     busy: Arc<[AtomicUsize]>,
 }
 
 impl Deployment {
-    /// `compiled` has an entry for each device of each partition, and `tenants` for each device.
-    pub fn new(
-        model: &ModelPlan,
-        allotment: &Allotment,
-        compiled: Vec<Vec<Arc<Compiled>>>,
-        tenants: &BTreeMap<String, Tenant>,
-        (ledger, meter): (Arc<Ledger>, Arc<Meter>),
-    ) -> Self {
+    /// `compiled` has an entry for each of the blueprint's orders.
+    pub(super) fn new(blueprint: &Blueprint, compiled: Vec<Vec<Arc<Compiled>>>) -> Self {
+        let (model, allotment, tenants) =
+            (&blueprint.model, &blueprint.allotment, &blueprint.tenants);
         let mut slots = Slots::default();
         model.graph.inputs.iter().for_each(|id| _ = slots.of(id));
         let mut busy = HashMap::new();
@@ -68,6 +67,7 @@ impl Deployment {
                 busy: Arc::clone(busy.or_insert_with(|| counters.collect())),
                 tenant: tenants[&device.name].clone(),
                 device: device.clone(),
+                name: device.name.as_str().into(),
                 compiled,
             }
         };
@@ -89,6 +89,7 @@ impl Deployment {
         Self {
             config: model.config.clone(),
             signature: Arc::new(Signature::new(&model.graph)),
+            fleet: None,
             lanes: queue::lanes(model, allotment, concurrency),
             stages,
             outputs: model
@@ -98,24 +99,62 @@ impl Deployment {
                 .map(|id| slots.read(id))
                 .collect(),
             readers: slots.readers,
-            ledger,
-            meter,
+            ledger: blueprint.ledger.clone(),
+            meter: blueprint.meter.clone(),
         }
     }
 
-    pub fn sites(&self) -> impl Iterator<Item = &Site> {
-        self.stages.iter().flat_map(|stage| &stage.sites)
+    pub fn of_fleet(fleet: Arc<Fleet>) -> Self {
+        let blueprint = fleet.blueprint();
+        Self {
+            config: blueprint.model.config.clone(),
+            signature: Arc::new(Signature::new(&blueprint.model.graph)),
+            lanes: 0,
+            stages: Vec::new(),
+            readers: Vec::new(),
+            outputs: Vec::new(),
+            ledger: blueprint.ledger.clone(),
+            meter: blueprint.meter.clone(),
+            fleet: Some(fleet),
+        }
     }
 
-    /// The devices that it runs on, in order of first use.
+    /// How many flights of one priority it runs at once, at present.
+    pub fn lanes(&self) -> usize {
+        let lanes = self.fleet.as_ref().map_or(self.lanes, |it| it.lanes());
+        lanes.min(self.config.requests.map_or(usize::MAX, |cap| cap.get()))
+    }
+
+    /// The partitions that new requests run on.
+    pub fn parts(&self) -> Vec<Arc<Compiled>> {
+        match &self.fleet {
+            Some(fleet) => fleet.serving().0.iter().flat_map(|it| it.parts()).collect(),
+            None => self.sites().map(|site| site.compiled.clone()).collect(),
+        }
+    }
+
+    /// The devices that it runs on, in order of first use, and in brackets if they only stand in.
     pub fn devices(&self) -> Vec<String> {
+        let (routes, stands_in) = self
+            .fleet
+            .as_ref()
+            .map(|it| it.serving())
+            .unwrap_or_default();
         let mut names = Vec::new();
-        for site in self.sites() {
-            if !names.contains(&site.device.name) {
-                names.push(site.device.name.clone());
+        for site in self.sites().chain(routes.iter().flat_map(|it| it.sites())) {
+            let name = match stands_in {
+                true => format!("({})", site.name),
+                false => site.name.to_string(),
+            };
+            if !names.contains(&name) {
+                names.push(name);
             }
         }
         names
+    }
+
+    fn sites(&self) -> impl Iterator<Item = &Site> {
+        self.stages.iter().flat_map(|stage| &stage.sites)
     }
 }
 

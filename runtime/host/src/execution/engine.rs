@@ -109,17 +109,16 @@ fn engine_of(compiled: &Compiled) -> &Engine {
 /// Runs on a door's thread.
 fn enter(key: RunKey, mut leg: Leg) {
     let compiled = leg.site().compiled.clone();
+    // First, so that a flight which is abandoned meanwhile either drops the hold or ends here.
+    leg.hold();
     if leg.flight.is_stopped() {
         return leave(leg, Err(cancelled()));
     }
-    let tenant = &leg.site().tenant;
-    tenant.observe();
-    let hold = tenant.hold(leg.terms());
+    leg.site().tenant.observe();
     let (entrant, cpu) = (thread::current().id(), os::current_cpu());
     let (start, time_used) = (Instant::now(), os::this_threads_time());
     let inputs = std::mem::take(&mut leg.inputs);
     let done = move |outputs| {
-        drop(hold);
         let meter = &leg.flight.deployment.meter;
         if thread::current().id() == entrant {
             meter.add_engine_time(os::this_threads_time() - time_used);
@@ -137,6 +136,7 @@ fn enter(key: RunKey, mut leg: Leg) {
 /// Runs on whichever thread the engine answers from.
 fn leave(leg: Leg, outputs: Result<Vec<Tensor<'static>>, Error>) {
     let compiled = leg.site().compiled.clone();
+    leg.let_go();
     engine_of(&compiled).pass_on();
     leg.end(outputs, None);
     // Releasing an engine may join its threads, and this may be one of them.

@@ -27,6 +27,9 @@ pub struct Flight {
     pub(super) terms: Terms,
     is_stopped: AtomicBool,
     state: Mutex<State>,
+    devices: Mutex<Vec<Arc<str>>>,
+    /// By stage, what keeps less urgent work off an engine's CPUs.
+    holds: Mutex<Vec<(usize, Box<dyn Send>)>>,
 }
 
 #[derive(Default)]
@@ -77,11 +80,16 @@ impl Flight {
             terms,
             is_stopped: AtomicBool::new(false),
             state: Mutex::new(state),
+            devices: Mutex::default(),
+            holds: Mutex::default(),
         })
     }
 
     /// Starts on `inputs`, in the graph's order. A caller that will wait `may_help`.
     pub fn begin(self: &Arc<Self>, inputs: Tensors, may_help: bool) {
+        if let Some(fleet) = &self.deployment.fleet {
+            return fleet.run(self, inputs, may_help);
+        }
         let mut state = lock(&self.state);
         for ((value, _), input) in state.values.iter_mut().zip(inputs) {
             *value = Some(input);
@@ -117,11 +125,36 @@ impl Flight {
     /// Ends it with `why`, as soon as its running stages allow.
     pub fn stop(&self, why: Error) {
         let mut state = lock(&self.state);
-        state.fault.get_or_insert(why);
+        state.fault.get_or_insert(why.clone());
         self.is_stopped.store(true, Relaxed);
         let brakes = std::mem::take(&mut state.brakes);
         drop(state);
         brakes.iter().for_each(|brake| self.pull(brake));
+        if let Some(fleet) = &self.deployment.fleet {
+            fleet.recall(self, why);
+        }
+    }
+
+    /// Stops a flight that may never end, and gives its CPUs back.
+    pub(super) fn abandon(&self, why: Error) {
+        self.stop(why);
+        let holds = std::mem::take(&mut *lock(&self.holds));
+        drop(holds);
+    }
+
+    /// Those that its stages have started on, in that order.
+    pub fn devices(&self) -> Vec<Arc<str>> {
+        lock(&self.devices).clone()
+    }
+
+    pub(super) fn set_devices(&self, devices: Vec<Arc<str>>) {
+        *lock(&self.devices) = devices;
+    }
+
+    /// Ends a flight that a fleet has run.
+    pub(super) fn finish(&self, outputs: Result<Tensors>) {
+        let state = std::mem::take(&mut *lock(&self.state));
+        self.end(state, |_| outputs);
     }
 
     pub(super) fn is_stopped(&self) -> bool {
@@ -164,7 +197,8 @@ impl Flight {
         if state.running == 0 {
             let ended = std::mem::take(&mut *state);
             drop(state);
-            return self.end(ended);
+            let slots = self.deployment.outputs.iter();
+            return self.end(ended, |it| Ok(slots.map(|&slot| it.read(slot)).collect()));
         }
         drop(state);
         let last = legs.len().saturating_sub(1);
@@ -176,6 +210,10 @@ impl Flight {
     fn leg(self: &Arc<Self>, state: &mut State, index: usize) -> Leg {
         let stage = &self.deployment.stages[index];
         let (site, stream) = stage.take_least_busy(self.terms.stream);
+        let (mut devices, name) = (lock(&self.devices), &stage.sites[site].name);
+        if !devices.contains(name) {
+            devices.push(name.clone());
+        }
         Leg {
             flight: self.clone(),
             inputs: stage.inputs.iter().map(|&slot| state.read(slot)).collect(),
@@ -201,10 +239,9 @@ impl Flight {
         }
     }
 
-    fn end(&self, mut state: State) {
-        let slots = self.deployment.outputs.iter();
+    fn end(&self, mut state: State, outputs: impl FnOnce(&mut State) -> Result<Tensors>) {
         let result = match state.fault.take() {
-            None => Ok(slots.map(|&slot| state.read(slot)).collect()),
+            None => outputs(&mut state),
             Some(fault) => Err(fault),
         };
         let done = state.done.take().expect("a flight ends once");
@@ -236,6 +273,18 @@ impl Leg {
         let mut terms = self.flight.terms;
         terms.stream = self.stream;
         terms
+    }
+
+    /// Holds the stream's CPUs until [`Leg::let_go`], or until the flight is abandoned.
+    pub fn hold(&self) {
+        let hold = Box::new(self.site().tenant.hold(self.terms()));
+        lock(&self.flight.holds).push((self.stage, hold));
+    }
+
+    pub fn let_go(&self) {
+        let is_own = |(stage, _): &mut (usize, _)| *stage == self.stage;
+        let hold = lock(&self.flight.holds).extract_if(.., is_own).next();
+        drop(hold);
     }
 
     /// Hands on the stage's outputs, which `account` paid for.

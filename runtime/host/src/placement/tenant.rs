@@ -141,7 +141,7 @@ fn read_model(
     let mut tenant = Tenant {
         name: name.to_owned(),
         priority: model.priority,
-        hint: model.hint,
+        hint: model.hint.into(),
         streams: model.streams.map(NonZeroUsize::get),
         requests: model.requests.map(NonZeroUsize::get),
         ..Tenant::default()

@@ -7,13 +7,26 @@ use coreloom_abi::options;
 use coreloom_graph::check_operator_name;
 
 use super::Device;
-use crate::config::{Config, ConfigError, DeviceConfig, ModelConfig};
+use super::auto::{Contender, Field};
+use crate::config::{Config, ConfigError, DeviceConfig, Hint, ModelConfig, RunOn};
 use crate::plugins::{Defaults, Registry, Role};
+
+/// An accelerator that claims fewer operations a second than this ranks below the CPU.
+const CPU_FLOPS: f64 = 1e11;
+
+/// The devices that one model may use.
+pub enum Wanted {
+    /// In order of preference.
+    Partition(Vec<Arc<Device>>),
+    Auto(Field),
+}
 
 pub struct Devices<'a> {
     config: &'a Config,
     defaults: &'a Defaults,
     by_name: BTreeMap<String, Arc<Device>>,
+    /// Those that only `Auto` can do without, since their plugins were not found.
+    absent: BTreeMap<String, ConfigError>,
 }
 
 impl<'a> Devices<'a> {
@@ -27,12 +40,22 @@ impl<'a> Devices<'a> {
                 wanted.insert(name.clone(), DeviceConfig::new(driver.clone()));
             }
         }
-        let mut by_name = BTreeMap::new();
+        let (mut by_name, mut absent) = (BTreeMap::new(), BTreeMap::new());
         for (name, device) in wanted {
             check_operators(config, &name, &device)?;
             let keys = ["devices", &name, "driver"];
+            let opened = match registry.open(&device.driver, Role::Device, &keys) {
+                Err(error)
+                    if may_be_absent(config, defaults, &name)
+                        && registry.has(device.driver.name()) == Ok(false) =>
+                {
+                    absent.insert(name, error);
+                    continue;
+                }
+                opened => opened?,
+            };
             let device = Device {
-                instance: registry.open(&device.driver, Role::Device, &keys)?.instance,
+                instance: opened.instance,
                 name: name.clone(),
                 config: device,
             };
@@ -42,32 +65,88 @@ impl<'a> Devices<'a> {
             config,
             defaults,
             by_name,
+            absent,
         })
     }
 
-    /// The devices that `model` may use, in order of preference.
-    pub fn of_model(
-        &self,
-        name: &str,
-        model: &ModelConfig,
-    ) -> Result<Vec<Arc<Device>>, ConfigError> {
+    pub fn of_model(&self, name: &str, model: &ModelConfig) -> Result<Wanted, ConfigError> {
         let keys = ["models", name, "run_on"];
+        let is_auto = matches!(model.run_on, Some(RunOn::Auto(_)));
+        let is_cumulative = model.hint == Hint::CumulativeThroughput;
+        for (is_set, field, what) in [
+            (model.auto.is_some(), "auto", "auto"),
+            (is_cumulative, "hint", "CumulativeThroughput"),
+        ] {
+            if is_set && !is_auto {
+                let message = format!("`{what}` needs `run_on: Auto([...])`");
+                return Err(self.config.error_at(&["models", name, field], message));
+            }
+        }
         let Some(run_on) = &model.run_on else {
-            return self.default_ones();
+            return self.default_ones().map(Wanted::Partition);
         };
-        let mut devices = Vec::new();
+        let (mut devices, mut contenders) = (Vec::new(), Vec::new());
         for (position, wanted) in run_on.devices().iter().enumerate() {
             let fail = |message| self.config.error_at_name(&keys, wanted, message);
             if run_on.devices()[..position].contains(wanted) {
                 return Err(fail(format!("the device {wanted:?} is listed twice")));
             }
-            let device = self.by_name.get(wanted);
-            devices.push(device.ok_or_else(|| fail(self.not_found(wanted)))?.clone());
+            let absence = self.absent.get(wanted);
+            let is_known = absence.is_some() || self.is_default(wanted);
+            match self.by_name.get(wanted) {
+                Some(device) => devices.push(device.clone()),
+                None if is_auto && is_known => {}
+                None => {
+                    return Err(absence.map_or_else(|| fail(self.not_found(wanted)), Clone::clone));
+                }
+            }
+            contenders.push(self.contender(wanted));
         }
-        match devices.is_empty() {
-            true => Err(self.config.error_at(&keys, "`run_on` names no device")),
-            false => Ok(devices),
+        match (is_auto, contenders.is_empty()) {
+            (true, true) => Ok(self.field(self.ranked())),
+            (true, false) => Ok(self.field(contenders)),
+            (false, true) => Err(self.config.error_at(&keys, "`run_on` names no device")),
+            (false, false) => Ok(Wanted::Partition(devices)),
         }
+    }
+
+    fn field(&self, contenders: Vec<Contender>) -> Wanted {
+        Wanted::Auto(Field {
+            contenders,
+            helpers: self.default_ones().unwrap_or_default(),
+        })
+    }
+
+    fn contender(&self, name: &str) -> Contender {
+        let why = || match self.absent.get(name) {
+            Some(error) => format!("its plugin was not found: {}", error.message()),
+            None => self.not_found(name),
+        };
+        Contender {
+            name: name.to_owned(),
+            device: self.by_name.get(name).cloned().ok_or_else(why),
+        }
+    }
+
+    /// The accelerators and the first default device by speed, and then those that have no rank.
+    fn ranked(&self) -> Vec<Contender> {
+        let cpu = self.default_ones().unwrap_or_default().into_iter().next();
+        let mut ranked = Vec::from_iter(cpu.map(|cpu| (CPU_FLOPS, self.contender(&cpu.name))));
+        let others = self.by_name.keys().chain(self.absent.keys());
+        for name in others.filter(|name| !self.is_default(name)) {
+            let mut contender = self.contender(name);
+            let link = self.by_name.get(name).and_then(|it| it.instance.link());
+            if link.is_none() && contender.device.is_ok() {
+                contender.device = Err("it is no accelerator, so it must be named".to_owned());
+            }
+            ranked.push((link.map_or(0.0, |link| link.flops_per_second), contender));
+        }
+        ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+        ranked.into_iter().map(|(_, it)| it).collect()
+    }
+
+    fn is_default(&self, name: &str) -> bool {
+        self.defaults.devices.iter().any(|(own, _)| own == name)
     }
 
     fn default_ones(&self) -> Result<Vec<Arc<Device>>, ConfigError> {
@@ -95,9 +174,19 @@ impl<'a> Devices<'a> {
                 driver.name()
             );
         }
-        let known: Vec<&str> = self.by_name.keys().map(String::as_str).collect();
+        let known = self.by_name.keys().chain(self.absent.keys());
+        let known: Vec<&str> = known.map(String::as_str).collect();
         options::unknown("device", name, &known)
     }
+}
+
+/// Whether `device` is a candidate of some `Auto`, and no default device.
+fn may_be_absent(config: &Config, defaults: &Defaults, device: &str) -> bool {
+    let has_it = |model: &ModelConfig| match &model.run_on {
+        Some(RunOn::Auto(names)) => names.is_empty() || names.iter().any(|it| it == device),
+        _ => false,
+    };
+    config.models.values().any(has_it) && defaults.devices.iter().all(|(it, _)| it != device)
 }
 
 fn check_operators(config: &Config, name: &str, device: &DeviceConfig) -> Result<(), ConfigError> {

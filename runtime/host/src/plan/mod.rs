@@ -3,6 +3,7 @@
 //! Making a plan reads the models' graphs, but packs no weights and starts no thread. It depends
 //! on the given topology and never on the machine that it is made on.
 
+mod auto;
 mod devices;
 mod models;
 mod show;
@@ -20,10 +21,13 @@ use coreloom_graph::partition::Partition;
 use coreloom_pool::policy::Team;
 use coreloom_topology::Topology;
 
-use crate::config::{Config, ConfigError, DeviceConfig, Environment, ModelConfig, PluginChoice};
+use crate::config::{
+    Config, ConfigError, DeviceConfig, Environment, Hint, ModelConfig, PluginChoice,
+};
 use crate::placement::{Allotment, Moment, Placement, Solver};
 use crate::plugins::{Opened, Plugins, Registry, Role};
 
+pub use auto::{AutoPlan, Route};
 pub(crate) use models::blame;
 
 /// Graphs that have been read, with their resolved files, by the `path` that a config gives.
@@ -57,9 +61,33 @@ pub struct ModelPlan {
     /// At least one, each after those that it depends on. Models that split one file in the same
     /// way over the same devices share this list, and so can share their compiled weights.
     pub partitions: Arc<[PartitionPlan]>,
+    /// Under `Auto`. `partitions` are then those of its first route.
+    pub auto: Option<AutoPlan>,
     pub splitter: Opened,
     /// One for each of the graph's inputs, from `shapes`. `None` if an input's rank is unknown.
     pub input_shapes: Option<Vec<Vec<usize>>>,
+}
+
+impl ModelPlan {
+    /// Each way in which it may come to be split, the best first.
+    pub(crate) fn splits(&self) -> impl Iterator<Item = &Arc<[PartitionPlan]>> {
+        let others = self.auto.iter().flat_map(|auto| &auto.routes[1..]);
+        std::iter::once(&self.partitions).chain(others.map(|route| &route.partitions))
+    }
+
+    /// Those of them that run side by side.
+    fn splits_in_use(&self) -> impl Iterator<Item = &Arc<[PartitionPlan]>> {
+        self.splits().take(match self.config.hint {
+            Hint::CumulativeThroughput => usize::MAX,
+            _ => 1,
+        })
+    }
+
+    /// What `Auto` made of each candidate.
+    fn auto_reasons(&self) -> Vec<String> {
+        let reasons = self.auto.as_ref().map(|it| it.reasons(self.config.hint));
+        reasons.unwrap_or_default()
+    }
 }
 
 /// A piece of a model with its devices. The piece's own fields are reached through it.
@@ -143,7 +171,8 @@ impl Plan {
 
         let models = models::load_all(config, wanted, known)?;
         for (name, model) in &models {
-            let used = model.partitions.iter().flat_map(|part| &part.devices);
+            let parts = model.splits().flat_map(|split| split.iter());
+            let used = parts.flat_map(|part| &part.devices);
             let cpus = used.map(|device| (device.name.clone(), device.config.cpus.clone()));
             solver.set_devices(name, cpus.collect());
         }
@@ -179,7 +208,7 @@ impl Plan {
 
     /// About what all the partitions take once compiled. Those that models share count once.
     fn weight_bytes(&self) -> u64 {
-        let lists = self.models.values().map(|model| &model.partitions);
+        let lists = self.models.values().flat_map(ModelPlan::splits_in_use);
         let distinct: BTreeMap<_, _> = lists.map(|list| (list.as_ptr(), list)).collect();
         let parts = distinct.into_values().flat_map(|list| list.iter());
         let copies = parts.flat_map(|part| part.devices.iter().map(|_| part.memory_bytes));

@@ -2,15 +2,16 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use coreloom_abi::{Error, Hint, Result};
+use coreloom_abi::{Error, Priority, Result};
 use coreloom_graph::partition::{self, Candidate, Partition};
 use coreloom_graph::{Graph, Value};
 
-use super::{Device, Graphs, ModelPlan, PartitionPlan};
-use crate::config::{Config, ConfigError, ModelConfig};
+use super::devices::Wanted;
+use super::{AutoPlan, Device, Graphs, ModelPlan, PartitionPlan};
+use crate::config::{Config, ConfigError, Hint, ModelConfig, RunOn};
 use crate::plugins::Opened;
 use crate::workload;
 
@@ -18,18 +19,28 @@ use crate::workload;
 type SplitKey = (PathBuf, Vec<String>, BTreeMap<String, String>, bool);
 
 #[derive(Default)]
-struct Loader {
+pub(super) struct Loader {
     graphs: BTreeMap<PathBuf, Arc<Graph>>,
     splits: BTreeMap<SplitKey, Arc<[PartitionPlan]>>,
     /// What the models so far take of each device's `memory`, and which they are.
     taken: BTreeMap<String, (u64, Vec<String>)>,
+    /// The most urgent model on each engine.
+    pub holders: BTreeMap<String, (Priority, String)>,
+}
+
+/// A model that is being planned.
+pub(super) struct Subject<'a> {
+    pub name: &'a str,
+    pub config: &'a ModelConfig,
+    pub file: PathBuf,
+    pub graph: Arc<Graph>,
 }
 
 /// Plans each model, given with its devices and its splitter. The highest priority has the first
-/// pick of the devices' memory.
+/// pick of the devices and of their memory.
 pub fn load_all(
     config: &Config,
-    mut models: Vec<(Vec<Arc<Device>>, String, Opened)>,
+    mut models: Vec<(Wanted, String, Opened)>,
     known: &Graphs,
 ) -> Result<BTreeMap<String, ModelPlan>, ConfigError> {
     models.sort_by_key(|(_, name, _)| Reverse(config.models[name].priority));
@@ -38,13 +49,11 @@ pub fn load_all(
         ..Loader::default()
     };
     let mut plans = BTreeMap::new();
-    for (devices, name, splitter) in models {
-        let model = &config.models[&name];
+    let mut fields = Vec::new();
+    for (wanted, name, splitter) in &models {
+        let model = &config.models[name];
         let fail = |field: &str, error: Error| {
-            config.error_at(
-                &["models", &name, field],
-                format!("model {name:?}: {error}"),
-            )
+            config.error_at(&["models", name, field], format!("model {name:?}: {error}"))
         };
         let (file, graph) = match known.get(&model.path) {
             Some(known) => known.clone(),
@@ -55,21 +64,55 @@ pub fn load_all(
             let error = Error::new(format!("it cannot be batched: {mixing}"));
             return Err(fail("batch", error));
         }
-        let partitions = loader.split(&name, model, &file, &graph, &devices);
-        let plan = ModelPlan {
-            config: model.clone(),
-            partitions: partitions.map_err(|error| fail("path", error))?,
+        let subject = Subject {
+            name,
+            config: model,
             file,
             graph,
-            splitter,
+        };
+        let assigned = loader.assign(&subject, wanted);
+        let (partitions, auto) = assigned.map_err(|error| fail("path", error))?;
+        let plan = ModelPlan {
+            config: model.clone(),
+            partitions,
+            auto,
+            file: subject.file.clone(),
+            graph: subject.graph.clone(),
+            splitter: splitter.clone(),
             input_shapes,
         };
-        plans.insert(name, plan);
+        (plan.splits_in_use()).for_each(|split| loader.hold(&subject, split));
+        plans.insert(name.clone(), plan);
+        if let Wanted::Auto(field) = wanted {
+            fields.push((subject, field));
+        }
+    }
+    for (subject, field) in fields {
+        if let Some(auto) = plans.get_mut(subject.name).and_then(|it| it.auto.as_mut()) {
+            loader.add_reserves(auto, &subject, field);
+        }
     }
     Ok(plans)
 }
 
 impl Loader {
+    fn assign(
+        &mut self,
+        subject: &Subject,
+        wanted: &Wanted,
+    ) -> Result<(Arc<[PartitionPlan]>, Option<AutoPlan>)> {
+        match wanted {
+            Wanted::Partition(devices) => {
+                let partitions = self.split(subject, devices, false)?;
+                Ok((partitions.expect("any of the devices will do"), None))
+            }
+            Wanted::Auto(field) => {
+                let auto = self.choose(subject, field)?;
+                Ok((auto.routes[0].partitions.clone(), Some(auto)))
+            }
+        }
+    }
+
     fn graph(&mut self, model: &ModelConfig) -> Result<(PathBuf, Arc<Graph>)> {
         let path = match model.hub_name() {
             Some(name) => coreloom_hub::fetch_model(name).map_err(Error::new)?,
@@ -86,19 +129,22 @@ impl Loader {
         Ok((file, graph))
     }
 
-    fn split(
+    /// `None`, with no memory booked, if it `must_use_first` device and that gets no node.
+    pub fn split(
         &mut self,
-        name: &str,
-        model: &ModelConfig,
-        file: &Path,
-        graph: &Graph,
+        subject: &Subject,
         devices: &[Arc<Device>],
-    ) -> Result<Arc<[PartitionPlan]>> {
+        must_use_first: bool,
+    ) -> Result<Option<Arc<[PartitionPlan]>>> {
+        let (name, model, graph) = (subject.name, subject.config, &*subject.graph);
+        let will_do = |piece: &Partition| !must_use_first || piece.device == 0;
         let names = devices.iter().map(|device| device.name.clone()).collect();
-        let replicate = model.hint == Hint::Throughput && has_twins(devices);
-        let key = (file.to_owned(), names, model.assign.clone(), replicate);
+        let is_auto = matches!(model.run_on, Some(RunOn::Auto(_)));
+        let replicate = model.hint == Hint::Throughput && !is_auto && has_twins(devices);
+        let key = (subject.file.clone(), names, model.assign.clone(), replicate);
         if let Some(shared) = self.splits.get(&key) {
-            return Ok(shared.clone());
+            let mut pieces = shared.iter().map(|part| &part.piece);
+            return Ok(pieces.any(will_do).then(|| shared.clone()));
         }
         let (mut candidates, mut is_settled) = (Vec::new(), false);
         for device in devices {
@@ -125,16 +171,24 @@ impl Loader {
             estimate: &estimate,
         });
         let pieces = pieces.map_err(|error| self.name_occupants(error, devices))?;
+        if !pieces.iter().any(will_do) {
+            return Ok(None);
+        }
         let partitions = pieces
             .into_iter()
             .map(|piece| self.settle(name, piece, devices));
         let partitions: Arc<[PartitionPlan]> = partitions.collect();
         self.splits.insert(key, partitions.clone());
-        Ok(partitions)
+        Ok(Some(partitions))
     }
 
     /// What `device` says of `graph`, with the memory that earlier models left it.
-    fn candidate(&self, device: &Device, graph: &Graph, is_needless: bool) -> Result<Candidate> {
+    pub fn candidate(
+        &self,
+        device: &Device,
+        graph: &Graph,
+        is_needless: bool,
+    ) -> Result<Candidate> {
         let (verdict, refusals) = match is_needless {
             true => (Err("an earlier device takes it".into()), Ok(Vec::new())),
             false => (Ok(()), device.instance.query(graph.to_model())),
@@ -179,7 +233,7 @@ impl Loader {
         PartitionPlan { piece, devices }
     }
 
-    fn name_occupants(&self, mut error: Error, devices: &[Arc<Device>]) -> Error {
+    pub fn name_occupants(&self, mut error: Error, devices: &[Arc<Device>]) -> Error {
         for Device { name, .. } in devices.iter().map(Arc::as_ref) {
             if let Some((bytes, models)) = self.taken.get(name) {
                 let size = crate::config::ByteSize(*bytes);

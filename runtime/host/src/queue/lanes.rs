@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 
-use coreloom_abi::Hint;
-
-use crate::config::ModelConfig;
+use crate::config::{Hint, ModelConfig};
 use crate::placement::Allotment;
 use crate::plan::{Device, ModelPlan};
 
@@ -28,7 +26,7 @@ pub fn lanes(
     let devices = model.partitions.iter().flat_map(|part| &part.devices);
     let each: BTreeMap<_, _> = devices.map(|d| (&d.name, of_device(d))).collect();
     let lanes = match (model.config.hint, model.config.streams) {
-        (Hint::Throughput, None) => each.values().sum(),
+        (Hint::Throughput | Hint::CumulativeThroughput, None) => each.values().sum(),
         (_, Some(streams)) => streams.get().min(each.values().sum()),
         _ => each.values().copied().max().unwrap_or(1),
     };

@@ -8,7 +8,6 @@ mod model;
 mod outputs;
 mod station;
 mod statistics;
-mod timer;
 mod waiting;
 
 pub use answer::Request;
@@ -16,4 +15,3 @@ pub use model::{Model, Options, Properties};
 pub use outputs::{Outputs, Timing};
 pub use station::Station;
 pub use statistics::Statistics;
-pub use timer::Timer;

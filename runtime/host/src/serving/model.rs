@@ -12,7 +12,7 @@ use super::answer::Call;
 use super::waiting::Waiting;
 use super::{Outputs, Request, Station, Statistics};
 use crate::config::ModelConfig;
-use crate::execution::{Detail, Input, Recording};
+use crate::execution::{Detail, Input, Readiness, Recording};
 use crate::npy::Arrays;
 use crate::{Host, Result, queue, workload};
 
@@ -73,7 +73,13 @@ pub struct Properties {
     pub outputs: Vec<Value>,
     /// The config in force.
     pub config: ModelConfig,
+    /// The devices that it may use, best first: all the candidates of `Auto`, or else the same
+    /// as `execution_devices`.
+    pub device_priorities: Vec<String>,
+    /// The devices that it runs on. One that only stands in for a better one is in brackets.
     pub execution_devices: Vec<String>,
+    /// The candidates of `Auto` that lost or are set aside, each with the reason.
+    pub passed_over: Vec<(String, String)>,
     /// How many requests in flight keep it busy.
     pub optimal_requests: usize,
     /// From opening the files until it was ready, warming up included.
@@ -124,15 +130,43 @@ impl Model {
 
     pub fn properties(&self) -> Result<Properties> {
         let (deployment, load_time) = self.station()?.current()?;
+        let (fleet, devices) = (deployment.fleet.as_ref(), deployment.devices());
+        let auto = fleet.and_then(|fleet| fleet.blueprint().model.auto.as_ref());
+        let losers = auto.iter().flat_map(|auto| auto.losers.clone());
         Ok(Properties {
             name: self.name().to_owned(),
             inputs: deployment.signature.inputs.clone(),
             outputs: deployment.signature.outputs.clone(),
             config: deployment.config.clone(),
-            execution_devices: deployment.devices(),
-            optimal_requests: queue::optimal_requests(&deployment.config, deployment.lanes),
+            device_priorities: auto.map_or(&devices, |auto| &auto.candidates).clone(),
+            execution_devices: devices,
+            passed_over: losers
+                .chain(fleet.iter().flat_map(|it| it.set_aside()))
+                .collect(),
+            optimal_requests: queue::optimal_requests(&deployment.config, deployment.lanes()),
             load_time,
         })
+    }
+
+    /// Waits for at most `timeout` until no better device is being compiled or checked, and says
+    /// whether that is so. If no request has come to check a device with, it runs one, on the
+    /// first of [`Model::sample_inputs`].
+    pub fn wait_until_ready(&self, timeout: Duration) -> Result<bool> {
+        let start = Instant::now();
+        let left = || timeout.saturating_sub(start.elapsed());
+        loop {
+            let (deployment, _) = self.station()?.current()?;
+            match deployment.fleet.as_ref().map(|fleet| fleet.wait(left())) {
+                None | Some(Readiness::Ready) => return Ok(true),
+                Some(Readiness::NeedsInput) if !left().is_zero() => {
+                    let mut request = self.submit(&self.sample_inputs()?[0])?;
+                    if request.wait_timeout(left()) {
+                        request.wait()?;
+                    }
+                }
+                Some(_) => return Ok(false),
+            }
+        }
     }
 
     /// At least one set of inputs: its config's `samples`, or else one generated from its `shapes`.

@@ -16,6 +16,7 @@ pub struct Outputs {
     /// Each with its position among the model's outputs.
     pub(super) tensors: Vec<(usize, Tensor<'static>)>,
     pub(super) timing: Timing,
+    pub(super) devices: Vec<Arc<str>>,
 }
 
 /// When a request passed each point.
@@ -51,6 +52,11 @@ impl Outputs {
 
     pub fn timing(&self) -> Timing {
         self.timing
+    }
+
+    /// The devices that computed it, in the order in which they began.
+    pub fn devices(&self) -> Vec<&str> {
+        self.devices.iter().map(|name| &**name).collect()
     }
 }
 

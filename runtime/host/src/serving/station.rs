@@ -13,12 +13,13 @@ use coreloom_pool::{Pool, Signal};
 use super::answer::Call;
 use super::statistics::Counts;
 use super::waiting::{Waiting, unstack};
-use super::{Outputs, Statistics, Timer};
+use super::{Outputs, Statistics};
 use crate::config::WhenFull;
 use crate::execution::{Deployment, Flight, Meter};
 use crate::queue::{Action, Admission, Entry, Key, Line, Rules, Seat};
 use crate::tenancy::Tenancy;
 use crate::threads::lock;
+use crate::timer::{Alarm, Timer};
 use crate::{Error, ErrorKind, Result};
 
 type Tensors = Vec<Tensor<'static>>;
@@ -94,15 +95,12 @@ impl Station {
     /// Changes that, or refuses new requests. Those already accepted are not affected.
     pub fn deploy(self: &Arc<Self>, mut next: Option<(Arc<Deployment>, Duration)>) {
         let mut turn = self.turn();
-        let line = &mut turn.state.line;
-        match &next {
-            Some((deployment, _)) => {
-                line.set_rules(Rules::new(&deployment.config, deployment.lanes))
-            }
+        if next.is_none() {
             // No company will come, and from now on only a flight is sure to keep the station.
-            None => line.stop_gathering(),
+            turn.state.line.stop_gathering();
         }
         std::mem::swap(&mut turn.state.current, &mut next);
+        turn.state.follow_rules();
         turn.end(None);
     }
 
@@ -184,13 +182,6 @@ impl Station {
         flights.iter().for_each(|flight| flight.stop(why()));
     }
 
-    pub(super) fn ring(self: &Arc<Self>) {
-        let mut turn = self.turn();
-        let now = turn.nanos();
-        turn.state.alarm.take_if(|alarm| *alarm <= now);
-        turn.end(None);
-    }
-
     fn landed(self: &Arc<Self>, flight: &Flight, outputs: Result<Tensors>) {
         let mut turn = self.turn();
         let running = &mut turn.state.running;
@@ -243,11 +234,28 @@ impl Station {
     }
 }
 
+impl Alarm for Station {
+    fn ring(self: Arc<Self>) {
+        let mut turn = self.turn();
+        let now = turn.nanos();
+        turn.state.alarm.take_if(|alarm| *alarm <= now);
+        // Under `Auto`, the lanes change with the device.
+        turn.state.follow_rules();
+        turn.end(None);
+    }
+}
+
 fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "the request was cancelled")
 }
 
 impl State {
+    fn follow_rules(&mut self) {
+        if let Some((deployment, _)) = &self.current {
+            (self.line).set_rules(Rules::new(&deployment.config, deployment.lanes()));
+        }
+    }
+
     /// Takes out those that need be held up no longer.
     fn free_submitters(&mut self) -> Vec<Signal> {
         let has_left = |(key, _): &mut (Key, Signal)| !self.line.contains(*key);
@@ -288,9 +296,11 @@ impl Turn<'_> {
         }
     }
 
-    fn succeed(&mut self, entry: &mut Entry<Waiting>, outputs: Tensors, started: Instant) {
+    fn succeed(&mut self, entry: &mut Entry<Waiting>, outputs: Tensors, on: &Running) {
         if let Some(call) = entry.item.call.take() {
-            let outputs = entry.item.outputs(outputs, started..self.now);
+            let outputs = entry
+                .item
+                .outputs(outputs, on.started..self.now, on.flight.devices());
             let is_late = entry.deadline.is_some_and(|at| at < self.nanos());
             self.state.counts.answered(outputs.timing, is_late);
             self.station.meter.count_request();
@@ -299,15 +309,15 @@ impl Turn<'_> {
     }
 
     /// Answers the requests of a flight that has ended.
-    fn settle(&mut self, running: Running, outputs: Result<Tensors>) {
-        let (mut batch, started) = (running.batch, running.started);
+    fn settle(&mut self, mut running: Running, outputs: Result<Tensors>) {
+        let mut batch = std::mem::take(&mut running.batch);
         match (&mut batch[..], outputs) {
-            ([only], Ok(outputs)) => self.succeed(only, outputs, started),
+            ([only], Ok(outputs)) => self.succeed(only, outputs, &running),
             ([_], Err(error)) => self.fail(batch.remove(0), error),
             (several, outputs) => match outputs.ok().and_then(|all| unstack(&all, several)) {
                 Some(shares) => {
                     let pairs = several.iter_mut().zip(shares);
-                    pairs.for_each(|(entry, share)| self.succeed(entry, share, started));
+                    pairs.for_each(|(entry, share)| self.succeed(entry, share, &running));
                 }
                 None => batch.drain(..).for_each(|entry| self.retry_alone(entry)),
             },
@@ -351,7 +361,7 @@ impl Turn<'_> {
         if let Some(at) = self.state.line.wake_at().filter(|&at| at < alarm) {
             self.state.alarm = Some(at);
             let time = self.now + Duration::from_nanos(at - self.nanos());
-            (self.station.timer).ring_at(time, Arc::downgrade(self.station));
+            (self.station.timer).ring_at(time, Arc::<Station>::downgrade(self.station));
         }
     }
 

@@ -59,9 +59,15 @@ impl Waiting {
         })
     }
 
-    /// Its answer, from all the outputs of a flight that ran for `time`.
-    pub fn outputs(&self, all: Vec<Tensor<'static>>, time: Range<Instant>) -> Outputs {
+    /// Its answer, from all the outputs of a flight that ran for `time` on `devices`.
+    pub fn outputs(
+        &self,
+        all: Vec<Tensor<'static>>,
+        time: Range<Instant>,
+        devices: Vec<Arc<str>>,
+    ) -> Outputs {
         Outputs {
+            devices,
             signature: self.deployment.signature.clone(),
             tensors: match &self.wanted {
                 Some(wanted) => wanted.iter().map(|&at| (at, all[at].clone())).collect(),

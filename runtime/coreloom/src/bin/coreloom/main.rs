@@ -6,6 +6,7 @@
 mod bench;
 mod plan;
 mod plugins;
+mod properties;
 mod run;
 mod simulate;
 mod topology;
@@ -30,6 +31,8 @@ enum Command {
     Plan(plan::Args),
     /// List the schedulers and devices found, with their origin and options
     Plugins(plugins::Args),
+    /// Load the models, and show their inputs, outputs, devices and settings
+    Properties(properties::Args),
     /// Predict what `bench` would report, on any machine
     Simulate(simulate::Args),
     /// Show or record a machine
@@ -43,6 +46,7 @@ impl Command {
             Self::Bench(args) => bench::run(args, out),
             Self::Plan(args) => plan::run(args, out),
             Self::Plugins(args) => plugins::run(args, out),
+            Self::Properties(args) => properties::run(args, out),
             Self::Simulate(args) => simulate::run(args, out),
             Self::Topology(args) => topology::run(args, out),
         }

@@ -155,6 +155,7 @@ fn time_engines(plan: &Plan) -> Result<BTreeMap<String, BTreeMap<String, Duratio
 /// The time that each engine spends on the model's first sample.
 fn time_engines_of(model: &Model) -> Result<BTreeMap<String, Duration>> {
     const TIMED: usize = 5;
+    model.wait_until_ready(Duration::MAX)?;
     let samples = model.sample_inputs()?;
     model.run(&samples[0])?;
     model.record(Detail::Profile);

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::crossings;
 use crate::placement::{Allotment, Team};
-use crate::plan::{PartitionPlan, Plan};
+use crate::plan::{AutoPlan, PartitionPlan, Plan};
 
 impl Plan {
     pub fn to_json(&self) -> Value {
@@ -16,6 +16,10 @@ impl Plan {
             entry["priority"] = json!(model.config.priority);
             entry["hint"] = json!(model.config.hint);
             entry["split"] = json!(model.splitter.choice.to_string());
+            entry["reasons"] = json!([got.reasons.clone(), model.auto_reasons()].concat());
+            if let Some(it) = &model.auto {
+                entry["auto"] = auto(it);
+            }
             let partitions = model.partitions.iter().zip(crossings(model));
             entry["partitions"] = partitions
                 .map(|(part, sources)| partition(part, &sources, got))
@@ -44,6 +48,16 @@ impl Plan {
             "unused": unused.collect::<Value>(),
         })
     }
+}
+
+fn auto(plan: &AutoPlan) -> Value {
+    let devices = plan.routes.iter().map(|route| route.device.name.as_str());
+    let lost = plan.losers.iter().map(|(it, why)| (it.clone(), json!(why)));
+    json!({
+        "candidates": plan.candidates,
+        "devices": devices.collect::<Value>(),
+        "lost": lost.collect::<Map<_, _>>(),
+    })
 }
 
 fn list(cpus: &CpuSet) -> Vec<CpuId> {

@@ -48,6 +48,9 @@ impl fmt::Display for Plan {
                 "  ",
                 &format!("loops are split by {}", model.splitter.choice),
             )?;
+            for reason in model.auto_reasons() {
+                paragraph(f, "  - ", &reason)?;
+            }
             for (index, sources) in crossings(model).iter().enumerate() {
                 write_partition(f, index, &model.partitions[index], sources)?;
             }

@@ -1,11 +1,14 @@
 //! Sends each model its requests, from threads that stand for the application's.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use coreloom::config::RunOn;
 use coreloom::report::Tally;
 use coreloom::workload::{Arrivals, draws};
 use coreloom::{Error, ErrorKind, Host, Options};
@@ -17,6 +20,8 @@ pub const MAX_SPANS: usize = 1 << 18;
 /// How long the requests that are open at the end are waited for, beside the time that one takes.
 /// An overloaded model's queue could take minutes.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How often the optimal number of requests is read, where it can change.
+const FOLLOW_EVERY: Duration = Duration::from_millis(50);
 const SEED: u64 = 0;
 
 /// How one model's requests ended.
@@ -93,31 +98,61 @@ pub fn send(
             .with_context(|| format!("cannot move to the CPUs {cpus}"))?;
     }
     thread::scope(|scope| {
+        let mut saturators = Vec::new();
         for (subject, book) in subjects.iter().zip(&books) {
-            let sender = || thread::Builder::new().name("bench".into());
             let traffic = subject.properties.config.traffic;
             if let Some(arrivals) = Arrivals::new(traffic, subject.model.name(), SEED) {
                 sender().spawn_scoped(scope, || on_time(subject, arrivals, window, book))?;
                 continue;
             }
-            for lane in 0..subject.properties.optimal_requests as u64 {
-                sender().spawn_scoped(scope, move || flat_out(subject, lane, window.end, book))?;
-            }
+            saturators.push(sender().spawn_scoped(scope, || saturate(subject, window.end, book))?);
         }
-        std::io::Result::Ok(())
+        let mut ends = saturators.into_iter().map(|saturator| saturator.join());
+        ends.try_for_each(|end| end.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
     .context("cannot start a thread")?;
     Ok(books.iter().map(|book| book.lock().clone()).collect())
 }
 
-/// Keeps one request in flight until `end`, and sends at least one.
-fn flat_out(subject: &Subject, lane: u64, end: Instant, book: &Book) {
-    for inputs in draws(&subject.samples, subject.model.name(), SEED + lane) {
+fn sender() -> thread::Builder {
+    thread::Builder::new().name("bench".into())
+}
+
+/// Keeps the optimal number of requests in flight until `end`. Under `Auto`, that number changes
+/// with the device.
+fn saturate(subject: &Subject, end: Instant, book: &Book) -> std::io::Result<()> {
+    let wanted = &AtomicUsize::new(subject.properties.optimal_requests);
+    let can_change = matches!(subject.properties.config.run_on, Some(RunOn::Auto(_)));
+    thread::scope(|scope| {
+        let mut lanes = 0;
+        loop {
+            while lanes < wanted.load(Relaxed) {
+                sender()
+                    .spawn_scoped(scope, move || flat_out(subject, (lanes, wanted), end, book))?;
+                lanes += 1;
+            }
+            if !can_change || Instant::now() + FOLLOW_EVERY >= end {
+                return Ok(());
+            }
+            thread::sleep(FOLLOW_EVERY);
+            if let Ok(properties) = subject.model.properties() {
+                wanted.store(properties.optimal_requests, Relaxed);
+            }
+        }
+    })
+}
+
+/// Keeps one request in flight until `end`, while more than `lane` are `wanted`. Sends at least one.
+fn flat_out(subject: &Subject, (lane, wanted): (usize, &AtomicUsize), end: Instant, book: &Book) {
+    for inputs in draws(&subject.samples, subject.model.name(), SEED + lane as u64) {
         let start = Instant::now();
         let outcome = subject.model.run(inputs);
         let now = Instant::now();
         book.enter(outcome.map(|_| start..now));
-        if now >= end {
+        while lane >= wanted.load(Relaxed) && Instant::now() < end {
+            thread::sleep(FOLLOW_EVERY.min(end - Instant::now()));
+        }
+        if Instant::now() >= end {
             break;
         }
     }

@@ -1,21 +1,25 @@
-//! The thread that tells stations when a batch has waited enough, or a deadline has passed.
+//! The thread that says when a batch has waited enough, a deadline has passed, or a device is stuck.
 
 use std::collections::BTreeMap;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
 use coreloom_abi::CpuSet;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
-use super::Station;
 use crate::{Result, threads};
+
+/// What the timer rings. It does so on its own thread, so `ring` must be brief.
+pub trait Alarm: Send + Sync {
+    fn ring(self: Arc<Self>);
+}
 
 #[derive(Clone)]
 pub struct Timer(Sender<Order>);
 
 enum Order {
-    Ring(Instant, Weak<Station>),
+    Ring(Instant, Weak<dyn Alarm>),
     MoveTo(CpuSet),
     End,
 }
@@ -27,8 +31,8 @@ impl Timer {
         Ok((Self(sender), thread))
     }
 
-    pub(super) fn ring_at(&self, time: Instant, station: Weak<Station>) {
-        _ = self.0.send(Order::Ring(time, station));
+    pub fn ring_at(&self, time: Instant, alarm: Weak<dyn Alarm>) {
+        _ = self.0.send(Order::Ring(time, alarm));
     }
 
     pub fn move_to(&self, cpus: CpuSet) {
@@ -41,14 +45,14 @@ impl Timer {
 }
 
 fn serve(orders: &Receiver<Order>) {
-    let mut alarms = BTreeMap::<Instant, Vec<Weak<Station>>>::new();
+    let mut alarms = BTreeMap::<Instant, Vec<Weak<dyn Alarm>>>::new();
     loop {
         let order = match alarms.first_key_value() {
             Some((&time, _)) => orders.recv_deadline(time),
             None => orders.recv().map_err(RecvTimeoutError::from),
         };
         match order {
-            Ok(Order::Ring(time, station)) => alarms.entry(time).or_default().push(station),
+            Ok(Order::Ring(time, alarm)) => alarms.entry(time).or_default().push(alarm),
             Ok(Order::MoveTo(cpus)) => threads::confine(&cpus),
             Ok(Order::End) | Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {}
@@ -57,11 +61,8 @@ fn serve(orders: &Receiver<Order>) {
             .first_entry()
             .filter(|due| *due.key() <= Instant::now())
         {
-            let stations = due.remove();
-            stations
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|station| station.ring());
+            let alarms = due.remove();
+            (alarms.iter().filter_map(Weak::upgrade)).for_each(Alarm::ring);
         }
     }
 }

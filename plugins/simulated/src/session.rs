@@ -1,0 +1,76 @@
+//! A compiled model, which runs its steps one after another on the thread that enters it.
+
+use std::num::NonZeroUsize;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use coreloom_abi::{Error, Program, Progress, Result, Run, Session, Tensor};
+
+use crate::{Fault, Simulated, taking};
+
+const SCRATCH_ALIGNMENT: usize = 64;
+
+pub struct Loaded {
+    program: Box<dyn Program>,
+    options: Simulated,
+    runs: AtomicU64,
+}
+
+impl Loaded {
+    pub fn new(program: Box<dyn Program>, options: Simulated) -> Self {
+        Self {
+            program,
+            options,
+            runs: AtomicU64::new(0),
+        }
+    }
+
+    fn compute(&self, inputs: &[Tensor<'_>]) -> Result<Vec<Tensor<'static>>> {
+        let (unlimited, mut scratch) = (|_: u64| true, Vec::<u8>::new());
+        let mut request = self.program.begin(inputs.to_vec(), &unlimited)?;
+        loop {
+            let (units, bytes) = match request.next()? {
+                Progress::Step(step) => (step.work.units, step.scratch_bytes),
+                Progress::Done(outputs) => return Ok(outputs),
+            };
+            scratch.resize(scratch.len().max(bytes + SCRATCH_ALIGNMENT), 0);
+            let start = scratch.as_ptr().align_offset(SCRATCH_ALIGNMENT);
+            // SAFETY: these are the current step's units, each once.
+            unsafe { request.run(0..units, &mut scratch[start..]) }?;
+        }
+    }
+}
+
+impl Session for Loaded {
+    fn start(&self, run: Run) {
+        let earlier = self.runs.fetch_add(1, Relaxed);
+        let compute = || taking(self.options.run_ms, || self.compute(run.inputs()));
+        let outputs = match self.options.fault {
+            Some(Fault::Hang { after }) if earlier >= after => return std::mem::forget(run),
+            Some(Fault::Fail { after }) if earlier >= after => {
+                Err(Error::new("the device was lost, as its `fault` says"))
+            }
+            Some(Fault::Wrong { by }) => {
+                compute().and_then(|all| all.into_iter().map(|it| shifted(it, by)).collect())
+            }
+            _ => compute(),
+        };
+        run.finish(outputs);
+    }
+
+    fn concurrency(&self) -> usize {
+        self.options.concurrency.map_or(1, NonZeroUsize::get)
+    }
+
+    fn weight_bytes(&self) -> u64 {
+        self.program.weight_bytes()
+    }
+}
+
+/// `tensor` with `by` added to each element, if it is of float32.
+fn shifted(tensor: Tensor<'static>, by: f32) -> Result<Tensor<'static>> {
+    match tensor.as_slice::<f32>() {
+        Ok(elements) => Tensor::new(tensor.shape(), elements.iter().map(|x| x + by).collect()),
+        Err(_) => Ok(tensor),
+    }
+}
