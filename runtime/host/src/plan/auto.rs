@@ -156,7 +156,7 @@ impl Loader {
                 && !it.unsupported_ops.contains(op)
         };
         let mut nodes = subject.graph.nodes.iter().zip(&it.verdicts);
-        if !nodes.any(|(node, verdict)| verdict.is_ok() && is_listed(&node.qualified_op().into())) {
+        if !nodes.any(|(node, verdict)| verdict.is_ok() && is_listed(&node.qualified_op())) {
             return Ok(Error::new("it takes none of the model's operators"));
         }
         let mut message = "no part of the model is worth moving to it".to_owned();

@@ -148,7 +148,9 @@ impl Loader {
         }
         let (mut candidates, mut is_settled) = (Vec::new(), false);
         for device in devices {
-            let candidate = self.candidate(device, graph, is_settled)?;
+            // One that the config names must work, even if it is not needed.
+            let is_named = (model.run_on.iter()).any(|it| it.devices().contains(&device.name));
+            let candidate = self.candidate(device, graph, is_settled && !is_named)?;
             // Asking a device means parsing the graph once more, which slows every load.
             is_settled |= !device.is_engine()
                 && !replicate
