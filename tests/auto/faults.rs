@@ -144,3 +144,13 @@ fn every_request_gets_its_own_answer_while_devices_come_and_go() {
         assert_eq!((statistics.failed, statistics.queued), (0, 0));
     }
 }
+
+#[test]
+fn a_stuck_device_gives_a_quotas_slots_back_for_the_next() {
+    let mut rig = Rig::new();
+    rig.setup.topology.as_mut().unwrap().quota_cpus = Some(2.0);
+    let hangs = device("gpu", "fault: Hang(after: 0)");
+    let (_, model) = rig.start(&hangs, &on_gpu("stuck_ms: 50"));
+    assert_eq!(model.run(ask(1)).unwrap(), rig.right_answer(1));
+    assert_mentions(&why_not(&model, "gpu"), &["stuck"]);
+}

@@ -9,6 +9,7 @@ mod mocks;
 mod priorities;
 #[cfg(target_os = "linux")]
 mod process;
+mod quotas;
 mod reloads;
 mod requests;
 mod rig;

@@ -96,3 +96,23 @@ fn a_partition_on_an_engine_is_one_labelled_cost_between_the_others() {
     assert_near(model.p50_ms, 12.0);
     assert_eq!(model.execution_devices, ["cpu", "interpreter"]);
 }
+
+#[test]
+fn under_a_quota_an_engine_takes_turns_with_its_equals() {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F32, vec![1.into(), 1000.into(), 1000.into()]);
+    let y = graph.op("MatMul", &[x, x]);
+    graph.output("y", y);
+    let (model, machine) = (graph.build().unwrap(), four_cores("", "quota_cpus: 2.5"));
+    let devices = format!(r#"devices: {{"cpu": (driver: Steps({SMALL}))}}"#);
+    let engine = r#"run_on: Only("interpreter")"#;
+    // Alone on the two slots, a request takes 20 ms on the engine and 2 ms on `cpu`.
+    for (other, seconds) in [(engine, 0.02), (r#"run_on: Only("cpu")"#, 0.002)] {
+        let config = config_text(&devices, &[("a", engine), ("b", other)]);
+        let prediction = simulate_with(&machine, &config, &model.to_bytes()).unwrap();
+        let [a, b] = ["a", "b"].map(|name| prediction.report.models[name].per_second);
+        let shares = [a * 0.02, b * seconds];
+        assert_near(shares[0] + shares[1], 1.0);
+        assert!(shares.iter().all(|&share| share > 0.4), "{prediction}");
+    }
+}

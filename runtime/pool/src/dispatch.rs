@@ -8,7 +8,8 @@ use crossbeam_utils::CachePadded;
 use crate::job::Slot;
 use crate::policy::{JobId, Nanos, Policy, QUANTUM, TIERS};
 use crate::seat::Alarms;
-use crate::sync::{AtomicBool, AtomicU64, Clock, Mutex, MutexGuard, fence, unpoisoned, update};
+use crate::sync::{AtomicBool, AtomicU64, Clock, Mutex, MutexGuard};
+use crate::sync::{fence, thread, unpoisoned, update};
 use crate::{Worker, os};
 
 /// What a pool's handles and threads all see.
@@ -34,6 +35,8 @@ pub(crate) struct State {
     leaving: Vec<CpuId>,
     /// The workers that must see their new letter, even if they sleep.
     to_wake: Vec<CpuId>,
+    /// The holds that wait for their slots, and the thread that is parked for each.
+    pub waiters: Vec<(JobId, thread::Thread)>,
 }
 
 /// What a worker was last told.
@@ -69,6 +72,7 @@ impl Shared {
             posts: vec![Post::default(); count].into(),
             leaving: Vec::new(),
             to_wake: Vec::new(),
+            waiters: Vec::new(),
         };
         Self {
             clock: Clock::new(),
@@ -217,6 +221,12 @@ impl Drop for Dispatch<'_> {
         let shared = self.shared;
         while let Some(cpu) = self.policy.changed() {
             self.post(cpu);
+        }
+        let State {
+            policy, waiters, ..
+        } = &mut **self;
+        for (_, thread) in waiters.extract_if(.., |(job, _)| !policy.is_waiting(*job)) {
+            thread.unpark();
         }
         let is_ticking = shared.next_tick.load(Relaxed) != Nanos::MAX;
         if is_ticking != self.policy.is_contended() {

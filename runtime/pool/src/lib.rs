@@ -40,4 +40,4 @@ pub use job::{Job, Outcome};
 pub use loops::Cost;
 pub use pool::{Limits, Pool};
 pub use seat::Worker;
-pub use tenant::{Layout, Splitter, Tenant, Ticket};
+pub use tenant::{Hold, Layout, Splitter, Tenant, Ticket};

@@ -4,13 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use coreloom_abi::{CpuId, CpuSet, Loop, Priority, Result, Share, Tier};
 use crossbeam_utils::CachePadded;
 
 use crate::caller::Launch;
-use crate::policy::{JobId, JobKind, Split, Stream, Team, TenantId, Terms, Usage};
-use crate::sync::{MODELLED, unpoisoned};
+use crate::policy::{JobId, JobKind, QUANTUM, Split, Stream, Team, TenantId, Terms, Usage};
+use crate::sync::{MODELLED, park_until, thread, unpoisoned};
 use crate::{Job, Limits, Pool, os};
 
 /// Answers how a loop is cut into blocks.
@@ -93,6 +94,9 @@ pub struct Ticket {
     job: JobId,
 }
 
+/// What [`Tenant::hold`] holds.
+pub struct Hold(Ticket);
+
 /// A layout's serial number and a stream.
 type Key = (u64, usize);
 /// A stream, the CPU that a thread is on, and the epoch.
@@ -154,21 +158,29 @@ impl Tenant {
     }
 
     /// Keeps borrowers and lower priorities off a stream's CPUs until the result is dropped.
-    pub fn hold(&self, mut terms: Terms) -> impl Send + Sync + use<> {
-        struct Hold(Ticket);
-        impl Drop for Hold {
-            fn drop(&mut self) {
-                let mut dispatch = self.0.tenant.pool().shared().lock();
-                let now = dispatch.now;
-                dispatch.policy.finish(self.0.job, now);
-            }
-        }
+    ///
+    /// Under a quota it keeps equals off too, and returns only when it has all of the stream's
+    /// slots. If that takes a wait, `waits` is handed a ticket. Cancelling that during the wait
+    /// ends it, with a result that holds nothing.
+    pub fn hold(&self, mut terms: Terms, waits: impl FnOnce(Ticket)) -> Hold {
         terms.kind = JobKind::Hold;
         let mut dispatch = self.pool().shared().lock();
         let now = dispatch.now;
         let job = (dispatch.policy).start(self.id(), terms, usize::MAX, None, now);
         let tenant = self.clone();
-        Hold(Ticket { tenant, job })
+        let hold = Hold(Ticket { tenant, job });
+        if dispatch.policy.is_waiting(job) {
+            dispatch.waiters.push((job, thread::current()));
+            drop(dispatch);
+            waits(hold.0.clone());
+            let shared = self.pool().shared();
+            while shared.lock().policy.is_waiting(job) {
+                // There may be no busy worker to do the ticking.
+                park_until(Some(Instant::now() + Duration::from_nanos(QUANTUM)));
+                shared.tick(shared.clock.now());
+            }
+        }
+        hold
     }
 
     pub fn usage(&self) -> Usage {
@@ -333,12 +345,22 @@ impl Ticket {
     /// Stops the job's blocks from being claimed. It still finishes, and may have already.
     pub fn cancel(&self) {
         let mut dispatch = self.tenant.pool().shared().lock();
-        if dispatch.policy.is_running(self.job) {
-            let now = dispatch.now;
+        let now = dispatch.now;
+        if dispatch.policy.is_waiting(self.job) {
+            dispatch.policy.finish(self.job, now);
+        } else if dispatch.policy.is_running(self.job) && !dispatch.policy.is_hold(self.job) {
             dispatch.slot(self.job).stopped.store(true, Relaxed);
             dispatch.policy.hurry(self.job, now);
             dispatch.mirror(self.job);
         }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut dispatch = self.0.tenant.pool().shared().lock();
+        let now = dispatch.now;
+        dispatch.policy.finish(self.0.job, now);
     }
 }
 

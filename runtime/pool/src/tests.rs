@@ -290,7 +290,7 @@ fn a_cancelled_job_runs_no_further_block() {
 fn a_hold_keeps_lower_priorities_off_but_not_their_cancellation() {
     let pool = floating_pool(2);
     let [engine, batch] = [(); 2].map(|()| pool.tenant(layout(0..2, true)).unwrap());
-    let hold = engine.hold(at(Priority::High));
+    let hold = engine.hold(at(Priority::High), drop);
     let is_held = Arc::new(AtomicBool::new(true));
     let [(kept, kept_outcome), (dropped, dropped_outcome)] = [(); 2].map(|()| {
         let is_held = is_held.clone();

@@ -112,8 +112,27 @@ impl<'a> Simulation<'a> {
         Ok(())
     }
 
-    /// The leg takes one opaque time on all the threads of its stream, after those before it.
     fn enter_engine(&mut self, number: usize, terms: Terms) {
+        let leg = &mut self.legs[number];
+        let tenant = self.models[self.flights[leg.flight].model].devices[leg.device].tenant;
+        let hold = (self.workers).start(tenant, terms, usize::MAX, None, self.clock.now());
+        leg.hold = Some(hold);
+        self.entering.push((number, hold));
+        self.start_engines();
+    }
+
+    /// Starts the engines' runs that need not wait for a quota's slots any longer.
+    pub fn start_engines(&mut self) {
+        while let Some(at) =
+            (self.entering.iter()).position(|&(_, hold)| !self.workers.policy.is_waiting(hold))
+        {
+            let (number, _) = self.entering.remove(at);
+            self.run_engine(number);
+        }
+    }
+
+    /// The leg takes one opaque time on all the threads of its stream, after those before it.
+    fn run_engine(&mut self, number: usize) {
         let &Leg {
             flight,
             partition,
@@ -147,11 +166,6 @@ impl<'a> Simulation<'a> {
             });
             model.counts.engine_time = model.counts.engine_time.saturating_add(time);
         }
-        self.legs[number].hold =
-            Some(
-                self.workers
-                    .start(device.tenant, terms, stream.width, None, now),
-            );
     }
 
     /// What a partition of a variant of a model takes on one stream of an engine.

@@ -9,7 +9,7 @@ use coreloom_host::Plan;
 use coreloom_host::config::Hint;
 use coreloom_host::placement::Placement;
 use coreloom_host::queue::{self, Action, Admission, Entry};
-use coreloom_pool::policy::Nanos;
+use coreloom_pool::policy::{JobId, Nanos};
 use slab::Slab;
 
 use crate::Prediction;
@@ -94,6 +94,8 @@ pub(crate) struct Simulation<'a> {
     pub models: Vec<Model<'a>>,
     pub flights: Slab<Flight<'a>>,
     pub legs: Slab<Leg>,
+    /// The legs on engines whose runs have not started, and their holds.
+    pub entering: Vec<(usize, JobId)>,
     pub keeper: Keeper,
     /// No request is due from this time on.
     pub end: Nanos,
@@ -133,6 +135,7 @@ impl<'a> Simulation<'a> {
             models,
             flights: Slab::new(),
             legs: Slab::new(),
+            entering: Vec::new(),
             keeper: Keeper::new(machine),
             end: nanos(settings.duration),
         })
@@ -158,6 +161,7 @@ impl<'a> Simulation<'a> {
                 self.end_steps(finished)?;
                 self.workers.settle(&mut self.clock);
             }
+            self.start_engines();
         }
         Ok(())
     }

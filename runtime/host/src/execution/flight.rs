@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use coreloom_abi::Tensor;
-use coreloom_pool::Ticket;
 use coreloom_pool::policy::Terms;
+use coreloom_pool::{Hold, Ticket};
 
 use super::compiled::Form;
 use super::engine::RunKey;
@@ -29,7 +29,7 @@ pub struct Flight {
     state: Mutex<State>,
     devices: Mutex<Vec<Arc<str>>>,
     /// By stage, what keeps less urgent work off an engine's CPUs.
-    holds: Mutex<Vec<(usize, Box<dyn Send>)>>,
+    holds: Mutex<Vec<(usize, Hold)>>,
 }
 
 #[derive(Default)]
@@ -276,8 +276,10 @@ impl Leg {
     }
 
     /// Holds the stream's CPUs until [`Leg::let_go`], or until the flight is abandoned.
+    /// Under a quota it first waits for the slots, or for the flight to be stopped.
     pub fn hold(&self) {
-        let hold = Box::new(self.site().tenant.hold(self.terms()));
+        let fit = |ticket| self.flight.fit(Brake::Job(ticket));
+        let hold = self.site().tenant.hold(self.terms(), fit);
         lock(&self.flight.holds).push((self.stage, hold));
     }
 

@@ -1,11 +1,12 @@
 //! Dealing workers out to jobs: owners before borrowers, then by urgency, then by CPU time.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use coreloom_abi::CpuId;
 
-use super::{Job, JobKind, Nanos, Policy, QUANTUM, Stream, TenantId};
+use super::{JobKind, Nanos, Policy, QUANTUM, Stream, TenantId};
 
 /// A new assignment in the making.
 struct Deal {
@@ -14,6 +15,8 @@ struct Deal {
     /// By job.
     granted: Vec<usize>,
     slots_left: usize,
+    /// The waiting holds whose turn has come, in that order.
+    waiters: Vec<usize>,
 }
 
 /// A job's bid for one more worker. The least wins.
@@ -35,6 +38,7 @@ impl Policy {
         if !self.contended {
             self.hire_idle(index);
             if !self.is_short(index) {
+                self.admit(index);
                 return self.note_starvation(index, now);
             }
         }
@@ -68,31 +72,63 @@ impl Policy {
     /// Works the whole assignment out afresh, moving as few workers as it can.
     pub(super) fn reassign(&mut self, now: Nanos) {
         let mut order: Vec<usize> = self.jobs().map(|job| job.index).collect();
-        let class = |job: &Job| (!job.hurried, job.terms.urgency());
+        order.iter().for_each(|&index| self.bill_hold(index, now));
         order.sort_by_key(|&index| {
             let job = &self.jobs[index];
             let deepest_first = Reverse(job.terms.depth());
-            (class(job), job.tenant, deepest_first, job.serial)
+            (self.class(index), job.tenant, deepest_first, job.serial)
         });
-        let mut deal = Deal {
-            job_of: vec![None; self.workers.len()],
-            granted: vec![0; self.jobs.len()],
-            slots_left: self.slots.unwrap_or(usize::MAX).min(self.workers.len()),
-        };
-        for borrowed in [false, true] {
-            for equals in order.chunk_by(|&a, &b| class(&self.jobs[a]) == class(&self.jobs[b])) {
-                self.share(equals, borrowed, &mut deal, now);
-            }
-        }
+        let deal = self.deal_without_partial_holds(&order, now);
         self.count_preemptions(&order, &deal);
         self.apply(&deal);
         self.contended = false;
         for &index in &order {
             self.rank_crew(index);
+            self.admit(index);
             self.note_starvation(index, now);
             let is_late = |&cpu: &CpuId| self.is_leaving(cpu);
             self.contended |= self.is_short(index) || self.jobs[index].crew.iter().any(is_late);
         }
+    }
+
+    fn class(&self, index: usize) -> impl Ord + use<> {
+        let job = &self.jobs[index];
+        (!job.hurried, self.urgency(job))
+    }
+
+    /// A waiting hold that cannot have all of its slots gets none. Jobs with blocks use them
+    /// meanwhile, but later holds do not, or narrow ones could keep a wide one waiting for ever.
+    fn deal_without_partial_holds(&self, order: &[usize], now: Nanos) -> Deal {
+        let mut order = Cow::Borrowed(order);
+        loop {
+            let deal = self.deal(&order, now);
+            let must_wait = |&index: &usize| {
+                deal.granted[index] < self.ceiling(index) || now < self.jobs[index].not_before
+            };
+            let Some(at) = deal.waiters.iter().position(must_wait) else {
+                return deal;
+            };
+            let (served, short) = (&deal.waiters[..at], deal.waiters[at]);
+            order.to_mut().retain(|&index| {
+                let is_later = self.jobs[index].is_waiting && !served.contains(&index);
+                index != short && !(is_later && self.queues_behind(index, short))
+            });
+        }
+    }
+
+    fn deal(&self, order: &[usize], now: Nanos) -> Deal {
+        let mut deal = Deal {
+            job_of: vec![None; self.workers.len()],
+            granted: vec![0; self.jobs.len()],
+            slots_left: self.slots.unwrap_or(usize::MAX).min(self.workers.len()),
+            waiters: Vec::new(),
+        };
+        for borrowed in [false, true] {
+            for equals in order.chunk_by(|&a, &b| self.class(a) == self.class(b)) {
+                self.share(equals, borrowed, &mut deal, now);
+            }
+        }
+        deal
     }
 
     /// Hands workers one at a time to equally urgent jobs, so that their tenants' CPU time evens
@@ -103,6 +139,8 @@ impl Policy {
             let recent = self.tenants[self.jobs[siblings[0]].tenant].recent_at(now) as Nanos;
             let step = QUANTUM * siblings.len() as Nanos;
             bids.extend((0..).zip(siblings).map(|(ordinal, &job)| {
+                // A waiting hold that wins one worker wins all that it needs.
+                let step = if self.jobs[job].is_waiting { 0 } else { step };
                 Reverse(Bid {
                     price: recent + ordinal * QUANTUM + deal.granted[job] as Nanos * step,
                     serial: self.jobs[job].serial,
@@ -113,6 +151,9 @@ impl Policy {
             }));
         }
         while let Some(Reverse(mut bid)) = bids.pop().filter(|_| deal.slots_left > 0) {
+            if self.jobs[bid.job].is_waiting && !deal.waiters.contains(&bid.job) {
+                deal.waiters.push(bid.job);
+            }
             if deal.granted[bid.job] >= self.ceiling(bid.job) {
                 continue;
             }
@@ -157,7 +198,7 @@ impl Policy {
             let is_outranked = |cpu: &CpuId| {
                 let taker = deal.job_of[cpu.0 as usize].filter(|&taker| taker != index);
                 taker.is_some_and(|taker| {
-                    is_lent(cpu) || self.jobs[taker].terms.urgency() < job.terms.urgency()
+                    is_lent(cpu) || self.urgency(&self.jobs[taker]) < self.urgency(job)
                 })
             };
             if job.terms.kind != JobKind::Hold && job.crew.iter().any(is_outranked) {
@@ -222,14 +263,15 @@ impl Policy {
 
     pub(super) fn note_starvation(&mut self, index: usize, now: Nanos) {
         let job = &mut self.jobs[index];
-        if job.crew.is_empty() && job.want > 0 && job.terms.kind != JobKind::Hold {
+        let needs_workers = job.terms.kind != JobKind::Hold || job.is_waiting;
+        if job.crew.is_empty() && job.want > 0 && needs_workers {
             job.starved_since.get_or_insert(now);
         } else if let Some(since) = job.starved_since.take() {
             self.tenants[job.tenant].usage.starved += now.saturating_sub(since);
         }
     }
 
-    fn stream_of(&self, index: usize) -> &Stream {
+    pub(super) fn stream_of(&self, index: usize) -> &Stream {
         let job = &self.jobs[index];
         self.stream(TenantId(job.tenant), job.terms.stream)
     }
@@ -242,7 +284,7 @@ impl Policy {
         self.jobs[index].want.min(width).min(slots)
     }
 
-    fn is_short(&self, index: usize) -> bool {
+    pub(super) fn is_short(&self, index: usize) -> bool {
         self.jobs[index].crew.len() < self.ceiling(index)
     }
 }

@@ -15,6 +15,7 @@
 
 mod assign;
 mod cut;
+mod holds;
 mod split;
 mod terms;
 #[cfg(test)]
@@ -90,12 +91,23 @@ struct Job {
     /// It is cancelled, and needs a worker only for as long as it takes to say so.
     hurried: bool,
     starved_since: Option<Nanos>,
+    /// It is a hold under a quota, and has not had all of its slots yet.
+    is_waiting: bool,
+    /// When a waiting hold may start at the earliest.
+    not_before: Nanos,
+    /// Up to when a hold has paid for its slots.
+    billed_at: Nanos,
 }
 
 impl Tenant {
     fn recent_at(&self, now: Nanos) -> f64 {
         let periods = (now / DECAY_PERIOD).saturating_sub(self.period);
         self.recent * DECAY.powi(periods.min(4096) as i32)
+    }
+
+    fn add_recent(&mut self, time: f64, now: Nanos) {
+        self.recent = self.recent_at(now) + time;
+        self.period = self.period.max(now / DECAY_PERIOD);
     }
 }
 
@@ -107,6 +119,9 @@ impl Policy {
     /// Lets at most `slots` workers have a job at once, as a cgroup's quota asks.
     pub fn set_slots(&mut self, slots: Option<usize>, now: Nanos) {
         self.slots = slots.map(|slots| slots.max(1));
+        for job in &mut self.jobs {
+            job.is_waiting &= slots.is_some();
+        }
         self.reassign(now);
     }
 
@@ -177,6 +192,8 @@ impl Policy {
         let job = &mut self.jobs[index];
         (job.serial, job.tenant, job.terms) = (self.last_serial, tenant.0, terms);
         (job.want, job.favourite, job.hurried) = (want.max(1), favourite, false);
+        job.is_waiting = terms.kind == JobKind::Hold && self.slots.is_some();
+        (job.not_before, job.billed_at) = (0, now);
         self.grow(index, now);
         self.id(index)
     }
@@ -203,6 +220,9 @@ impl Policy {
         if self.job(job).is_none() {
             return;
         }
+        self.bill_hold(job.index, now);
+        self.defer_holds(job.index, now);
+        self.jobs[job.index].is_waiting = false;
         while let Some(cpu) = self.jobs[job.index].crew.pop() {
             self.release(cpu);
         }
@@ -248,8 +268,7 @@ impl Policy {
         if let Some(index) = self.job(job).map(|job| job.tenant) {
             let tenant = &mut self.tenants[index];
             tenant.usage.cpu += time;
-            tenant.recent = tenant.recent_at(now) + time as f64;
-            tenant.period = tenant.period.max(now / DECAY_PERIOD);
+            tenant.add_recent(time as f64, now);
         }
     }
 

@@ -1,7 +1,5 @@
 //! What a tenant and a job ask of the policy, and what they are given.
 
-use std::cmp::Reverse;
-
 use coreloom_abi::{CpuId, CpuSet, Priority};
 
 /// Nanoseconds, as a span or counted from whatever start the policy's driver likes.
@@ -58,7 +56,8 @@ pub enum JobKind {
     /// They are the application's code, this many loops deep, and may wait for other jobs.
     Loop { depth: u32 },
     /// There are none: the job keeps borrowers and lower priorities off its workers' CPUs while
-    /// an engine's own threads run there.
+    /// an engine's own threads run there. Under a quota it keeps equals off too, and the engine
+    /// must not start while the job [is waiting](super::Policy::is_waiting).
     Hold,
 }
 
@@ -81,12 +80,6 @@ impl Terms {
             stream,
             kind: JobKind::Leaf,
         }
-    }
-
-    /// The least goes first. Jobs that are equal in this share by CPU time.
-    pub(super) fn urgency(&self) -> (Reverse<Priority>, bool, Nanos) {
-        let deadline = self.deadline.unwrap_or(Nanos::MAX);
-        (Reverse(self.priority), self.kind == JobKind::Hold, deadline)
     }
 
     /// A worker that waits inside a block takes only jobs deeper than that block's.

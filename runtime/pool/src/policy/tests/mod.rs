@@ -5,6 +5,8 @@ use coreloom_abi::{CpuId, Loop, Machine, Priority, Share};
 
 use super::*;
 
+mod holds;
+
 fn stream(cpus: &[u32]) -> Stream {
     Stream::new(cpus.iter().copied().map(CpuId))
 }
