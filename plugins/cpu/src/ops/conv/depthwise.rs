@@ -40,8 +40,9 @@ impl Convolution {
     }
 
     pub fn depthwise_cost(&self) -> Cost {
-        // Loads and stores make a multiply-add here about twice as dear as in a product.
-        let each = 4 * (self.slides[1].kernel * self.slides[2].kernel) as u64
+        // Besides its multiply-adds, an output has loads and a store that nothing else shares.
+        let each = 2 * (self.slides[1].kernel * self.slides[2].kernel) as u64
+            + 56
             + self.epilogue.activation.flops();
         Cost::new(
             each.saturating_mul(self.output.len() as u64),
