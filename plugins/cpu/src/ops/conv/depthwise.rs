@@ -5,7 +5,7 @@ use std::ops::Range;
 use coreloom_abi::Result;
 use coreloom_kernels::{Depthwise, Kernels, Unary};
 
-use super::Convolution;
+use super::{Convolution, add};
 use crate::ops::fused::Epilogue;
 use crate::plan::{Buffers, Cost, Planner, View};
 
@@ -98,10 +98,10 @@ impl Convolution {
             )
         };
         if let Some(residual) = residual {
-            let residual = &buffers.read::<f32>(residual)[start + pixels.start * channels..];
-            sums.iter_mut()
-                .zip(residual)
-                .for_each(|(sum, more)| *sum += more);
+            add(
+                sums,
+                &buffers.read(residual)[start + pixels.start * channels..],
+            );
             kernels.unary_in_place(*activation, sums);
         }
     }

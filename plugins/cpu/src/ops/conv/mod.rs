@@ -238,3 +238,10 @@ impl Convolution {
         ));
     }
 }
+
+/// Adds the start of `more` to `sums`.
+fn add(sums: &mut [f32], more: &[f32]) {
+    sums.iter_mut()
+        .zip(more)
+        .for_each(|(sum, more)| *sum += more);
+}

@@ -5,7 +5,7 @@ use coreloom_abi::{DType, Error, Result, Tensor};
 use coreloom_graph::{Constant, Node};
 use coreloom_kernels::Slide;
 
-use super::{as_image, check_filters, check_input, epilogue, groups, new_image};
+use super::{add, as_image, check_filters, check_input, epilogue, groups, new_image};
 use crate::ops::Site;
 use crate::ops::fused::{self, Epilogue, WEIGHTS};
 use crate::ops::matmul::{Packed, PackedWeight, multiply};
@@ -215,10 +215,4 @@ fn gather(
             Ok(())
         },
     );
-}
-
-fn add(sums: &mut [f32], more: &[f32]) {
-    sums.iter_mut()
-        .zip(more)
-        .for_each(|(sum, more)| *sum += more);
 }

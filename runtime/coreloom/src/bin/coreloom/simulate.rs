@@ -11,7 +11,7 @@ use coreloom::config::Environment;
 use coreloom::{Config, Detail, Host, Model, Plan, Topology};
 use coreloom_simulator::{Prediction, Settings, comparison, simulate};
 
-use crate::bench::parse_seconds;
+use crate::bench::{Format, parse_seconds};
 use crate::topology::{machine_help, measured};
 
 #[derive(clap::Args)]
@@ -39,12 +39,6 @@ pub struct Args {
     /// Write a timeline of each CPU and of the requests, which ui.perfetto.dev opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
 }
 
 pub fn run(args: Args, out: &mut dyn Write) -> Result<()> {
