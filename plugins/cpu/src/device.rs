@@ -105,7 +105,7 @@ fn max_isa() -> Result<Isa> {
 }
 
 /// Looks at the whole machine and not at the model's CPUs, so that results are the same on any.
-fn target(machine: &Machine) -> Result<Target> {
+pub fn target(machine: &Machine) -> Result<Target> {
     let all = machine.select(|_| true);
     let l2_share = machine
         .cpus

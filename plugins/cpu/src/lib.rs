@@ -18,6 +18,8 @@ mod plan;
 mod program;
 mod request;
 mod rewrite;
+#[doc(hidden)]
+pub mod shared;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]

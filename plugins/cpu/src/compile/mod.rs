@@ -1,6 +1,6 @@
 //! From a graph to a program: rewriting it, then building an operator for each node.
 
-mod fold;
+pub mod fold;
 
 use coreloom_abi::{DType, Error, Refusal, Result};
 use coreloom_graph::{Graph, Node, ValueId};

@@ -4,7 +4,7 @@
 //! and attribute that the operator would get wrong. Errors in shapes come later, when planning.
 
 mod along;
-mod args;
+pub mod args;
 mod arithmetic;
 mod attention;
 mod concat;
@@ -22,6 +22,7 @@ mod maths;
 pub mod matmul;
 mod norm;
 mod pool;
+mod rearrange;
 mod recurrent;
 mod reduce;
 mod reshape;
@@ -35,7 +36,7 @@ mod softmax;
 mod standard;
 #[cfg(test)]
 mod tests;
-mod window;
+pub mod window;
 
 use coreloom_abi::{Error, Result};
 

@@ -11,13 +11,13 @@ pub type PerAxis<T> = SmallVec<[T; 5]>;
 
 /// A buffer of a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BufferId(pub(super) usize);
+pub struct BufferId(pub usize);
 
 /// Element `index` is at `offset + sum(index * strides)` in the buffer, counted in elements.
 /// A stride of 0 repeats an element, and a negative one runs backwards.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct View {
-    pub(super) buffer: BufferId,
+    pub buffer: BufferId,
     pub dtype: DType,
     pub shape: PerAxis<usize>,
     pub strides: PerAxis<isize>,
@@ -73,7 +73,7 @@ pub fn broadcast_shape(shapes: &[&[usize]]) -> Result<Vec<usize>> {
 }
 
 impl View {
-    pub(super) fn dense(buffer: BufferId, dtype: DType, shape: &[usize]) -> Self {
+    pub fn dense(buffer: BufferId, dtype: DType, shape: &[usize]) -> Self {
         Self {
             buffer,
             dtype,

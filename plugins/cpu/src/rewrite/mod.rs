@@ -21,6 +21,18 @@ pub const DOMAIN: &str = "coreloom.cpu";
 
 /// Replaces patterns of nodes with operators that do the same in fewer passes over memory.
 pub fn fuse(graph: &mut Graph) {
+    fuse_with(graph, &[attention::attention, quantized::dynamic_product]);
+    editor::apply(graph, &[expansion::expansion]);
+    projections::merge(graph);
+}
+
+/// The part of [`fuse`] that suits any device that computes in `f32`.
+pub fn fuse_portably(graph: &mut Graph) {
+    fuse_with(graph, &[attention::attention]);
+}
+
+/// `products` make the products that epilogues then join.
+fn fuse_with(graph: &mut Graph, products: &[editor::Rule]) {
     editor::apply(
         graph,
         &[
@@ -31,7 +43,7 @@ pub fn fuse(graph: &mut Graph) {
             spellings::norm_bias,
         ],
     );
-    editor::apply(graph, &[attention::attention, quantized::dynamic_product]);
+    editor::apply(graph, products);
     editor::apply(
         graph,
         &[
@@ -40,8 +52,6 @@ pub fn fuse(graph: &mut Graph) {
             epilogue::activation,
         ],
     );
-    editor::apply(graph, &[expansion::expansion]);
-    projections::merge(graph);
 }
 
 /// For each value, how often nodes and the graph's outputs read it.
