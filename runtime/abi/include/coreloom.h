@@ -87,6 +87,26 @@
 // Memory that the CPU can read.
 #define CORELOOM_DOMAIN_HOST 0
 
+// The same, with a copy on a device. Only an engine that has `upload` is given such inputs.
+#define CORELOOM_DOMAIN_UPLOADED 1
+
+#define CORELOOM_FAULT_NONE 0
+
+// Compiling fails.
+#define CORELOOM_FAULT_COMPILE 1
+
+// The outputs are not those of other devices.
+#define CORELOOM_FAULT_WRONG 2
+
+// Each run of a compiled model after its `good_runs` fails.
+#define CORELOOM_FAULT_FAIL 3
+
+// Each such run never ends.
+#define CORELOOM_FAULT_HANG 4
+
+// A datasheet that claims more streams counts as claiming this many.
+#define CORELOOM_MAX_STREAMS 1024
+
 // UTF-8 text, not terminated.
 typedef struct {
   const char *data;
@@ -341,6 +361,9 @@ typedef struct {
   uint32_t domain;
   CoreloomShape shape;
   CoreloomBuffer data;
+  // In `DOMAIN_UPLOADED`, what this plugin's `upload` gave, though perhaps for another session
+  // or instance. It lasts until the run is finished.
+  void *upload;
 } CoreloomTensor;
 
 // The bytes of the initializer whose external `location` is `key`. They need not be aligned.
@@ -387,7 +410,8 @@ typedef struct {
   double latency_seconds;
 } CoreloomLink;
 
-// The table "device".
+// The table "device". All but `probe` open no hardware, and depend on their arguments and the
+// options alone, since the host also plans for machines that are not there.
 typedef struct {
   size_t size;
   // Puts a `Refusal` into `refusals` for each node that it cannot run.
@@ -399,7 +423,38 @@ typedef struct {
   bool (*estimate)(void *instance, const CoreloomModel *model, uint64_t *bytes, CoreloomSink errors);
   // Optional. For a device with memory of its own, fills in `link` and returns true.
   bool (*link)(void *instance, CoreloomLink *link);
+  // Optional. Puts one `Datasheet` into `datasheet`.
+  void (*datasheet)(void *instance, CoreloomSink datasheet);
+  // Optional. Looks for its hardware, for as long as that takes, and puts one `Adapter` into
+  // `adapter` or says why there is none. The instance may keep what it opens.
+  bool (*probe)(void *instance, CoreloomSink adapter, CoreloomSink errors);
 } CoreloomDevice;
+
+// What follows from a device's options. A field that is 0 says nothing.
+typedef struct {
+  size_t size;
+  // For an engine: how many runs of one model are best at once for latency, and for throughput.
+  size_t least_streams;
+  size_t most_streams;
+  // The rows of axis 0 beyond which a larger batch gains nothing.
+  size_t best_batch;
+  // The rest is what `simulate` is to assume of an engine. First, the time that `probe` takes,
+  // and the times to compile a partition and to run one.
+  uint64_t open_ns;
+  uint64_t compile_ns;
+  uint64_t run_ns;
+  uint64_t good_runs;
+  // A `FAULT_` constant.
+  uint32_t fault;
+} CoreloomDatasheet;
+
+// The hardware that a device has found.
+typedef struct {
+  size_t size;
+  CoreloomText name;
+  // It is a program on the CPU.
+  bool is_software;
+} CoreloomAdapter;
 
 // A compiled model.
 typedef struct {
@@ -502,6 +557,11 @@ typedef struct {
                 CoreloomCompletion completion);
   // Tries to end a run early. It is still finished, and may be already. May be null.
   void (*cancel)(void *session, uint64_t run_id);
+  // Copies `tensor` to the session's device, and sets `upload` to a handle on the copy, or
+  // leaves it null if a copy would gain nothing. May be null.
+  bool (*upload)(void *session, const CoreloomTensor *tensor, void **upload, CoreloomSink errors);
+  // Frees such a copy, from any thread and perhaps after its session. Null only if `upload` is.
+  void (*release_upload)(void *upload);
 } CoreloomEngine;
 
 #endif  /* CORELOOM_H */

@@ -3,10 +3,14 @@
 use std::ops::Range;
 
 use crate::{
-    CpuSet, Error, ErrorKind, Link, Loop, Machine, OnnxModel, Plugin, Priority, Result, Tensor,
+    Adapter, CpuSet, Datasheet, Error, ErrorKind, Link, Loop, Machine, OnnxModel, Plugin, Priority,
+    Result, Tensor,
 };
 
 /// What both kinds of device answer without compiling.
+///
+/// All but `probe` open no hardware, and depend on the options and the model alone, since the
+/// host also plans for machines that are not there.
 pub trait Device: Plugin {
     /// The nodes of `model` that it cannot run.
     fn query(&self, model: OnnxModel) -> Result<Vec<Refusal>>;
@@ -17,6 +21,16 @@ pub trait Device: Plugin {
     /// What it costs to reach, unless it works in the host's memory.
     fn link(&self) -> Option<Link> {
         None
+    }
+
+    fn datasheet(&self) -> Datasheet {
+        Datasheet::default()
+    }
+
+    /// Looks for its hardware on this machine, for as long as that takes, or says why there is
+    /// none. A running host compiles on the same value afterwards, so it may keep what it opens.
+    fn probe(&self) -> Result<Adapter> {
+        Ok(Adapter::default())
     }
 }
 

@@ -1,5 +1,8 @@
 //! The second kind of device: engines, which have threads or hardware of their own.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use crate::{Device, Error, OnnxModel, Result, Setting, Tensor};
 
 /// A device that runs whole requests by itself.
@@ -27,7 +30,17 @@ pub trait Session: Send + Sync {
 
     /// The bytes that it holds for as long as it lives.
     fn weight_bytes(&self) -> u64;
+
+    /// Copies `tensor` to the device, for later runs to find through [`Run::uploaded`]. `None` if
+    /// that would gain nothing.
+    fn upload(&self, tensor: &Tensor<'_>) -> Result<Option<Upload>> {
+        let _ = tensor;
+        Ok(None)
+    }
 }
+
+/// A tensor's copy on a device, in whatever form the plugin likes. It may outlive its session.
+pub type Upload = Arc<dyn Any + Send + Sync>;
 
 pub(crate) type Completion = Box<dyn FnOnce(Result<Vec<Tensor<'static>>>) + Send>;
 
@@ -35,13 +48,23 @@ pub(crate) type Completion = Box<dyn FnOnce(Result<Vec<Tensor<'static>>>) + Send
 pub struct Run {
     id: u64,
     inputs: Vec<Tensor<'static>>,
+    uploads: Vec<Option<Upload>>,
     done: Option<Completion>,
 }
 
 impl Run {
-    pub(crate) fn new(id: u64, inputs: Vec<Tensor<'static>>, done: Completion) -> Self {
-        let done = Some(done);
-        Self { id, inputs, done }
+    pub(crate) fn new(
+        id: u64,
+        inputs: Vec<Tensor<'static>>,
+        uploads: Vec<Option<Upload>>,
+        done: Completion,
+    ) -> Self {
+        Self {
+            id,
+            inputs,
+            uploads,
+            done: Some(done),
+        }
     }
 
     /// What [`Session::cancel`] calls it.
@@ -54,6 +77,12 @@ impl Run {
         &self.inputs
     }
 
+    /// The copy of an input that [`Session::upload`] made, if there is one. Any session of this
+    /// plugin may have made it, so check that it is on the same hardware, and else use the input.
+    pub fn uploaded<T: Any>(&self, input: usize) -> Option<&T> {
+        self.uploads.get(input)?.as_deref()?.downcast_ref()
+    }
+
     /// Answers the request, with outputs in the graph's order.
     pub fn finish(mut self, outputs: Result<Vec<Tensor<'static>>>) {
         self.complete(outputs);
@@ -61,6 +90,7 @@ impl Run {
 
     fn complete(&mut self, outputs: Result<Vec<Tensor<'static>>>) {
         self.inputs.clear();
+        self.uploads.clear();
         if let Some(done) = self.done.take() {
             done(outputs);
         }

@@ -11,6 +11,7 @@
 //! reached through the same C structs.
 
 mod cpu_set;
+mod datasheet;
 mod device;
 mod dtype;
 mod engine;
@@ -30,11 +31,12 @@ mod tensor;
 
 pub use bytes::Bytes;
 pub use cpu_set::CpuSet;
+pub use datasheet::{Adapter, Datasheet, Fault};
 pub use device::{
     Budget, Description, Device, Program, Progress, Refusal, Request, Setting, Step, StepDevice,
 };
 pub use dtype::{DType, Element};
-pub use engine::{EngineDevice, Run, Session};
+pub use engine::{EngineDevice, Run, Session, Upload};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use machine::{CacheId, CoreClass, CoreId, Cpu, CpuId, Isa, Machine, NodeId, PackageId};

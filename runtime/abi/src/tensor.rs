@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use crate::import::Resident;
 use crate::{DType, Element, Error, Result};
 
 /// The most dimensions that a tensor may have.
@@ -20,6 +21,8 @@ pub struct Tensor<'a> {
     data: *const u8,
     byte_len: usize,
     owner: Option<Arc<dyn Send + Sync>>,
+    /// A copy of just these elements on a device.
+    pub(crate) resident: Option<Arc<Resident>>,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -141,6 +144,7 @@ impl<'a> Tensor<'a> {
             data,
             byte_len,
             owner,
+            resident: None,
             borrow: PhantomData,
         })
     }
@@ -196,6 +200,7 @@ impl<'a> Tensor<'a> {
         assert!(rows.start <= rows.end && rows.end <= self.shape[0]);
         let row = self.byte_len / self.shape[0].max(1);
         let mut part = self.clone();
+        part.resident = None;
         part.shape[0] = rows.len();
         part.data = self.data.wrapping_add(rows.start * row);
         part.byte_len = rows.len() * row;
@@ -224,6 +229,12 @@ impl<'a> Tensor<'a> {
     /// Whether the tensor keeps its own elements alive.
     pub fn is_owned(&self) -> bool {
         self.owner.is_some()
+    }
+
+    /// Whether a device holds a copy of it, which requests there take without an upload. Clones
+    /// share the copy; `rows` and `reshape` leave it behind.
+    pub fn is_on_device(&self) -> bool {
+        self.resident.is_some()
     }
 
     pub(crate) fn owner(&self) -> Option<Arc<dyn Send + Sync>> {

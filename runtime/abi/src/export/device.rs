@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 
 use super::{free, guard, into_handle, log_panic, offer};
-use crate::marshal::{Keep, put, read, read_all, slice};
+use crate::marshal::{Keep, put, read, read_all, read_sized, slice};
 use crate::{
     Budget, Device, EngineDevice, Program, Progress, Request, Result, Run, Session, Step,
-    StepDevice, Tensor, raw,
+    StepDevice, Tensor, Upload, raw,
 };
 
 fn device<P: Device>(name: &[u8]) -> Option<*const c_void> {
@@ -16,6 +16,8 @@ fn device<P: Device>(name: &[u8]) -> Option<*const c_void> {
             query: Some(query::<P>),
             estimate: Some(estimate::<P>),
             link: Some(link::<P>),
+            datasheet: Some(datasheet::<P>),
+            probe: Some(probe::<P>),
         }
     };
     offer(name, "device", table)
@@ -47,6 +49,8 @@ pub fn engine<P: EngineDevice>(name: &[u8]) -> Option<*const c_void> {
             release: Some(free::<Box<dyn Session>>),
             start: Some(start),
             cancel: Some(cancel),
+            upload: Some(upload),
+            release_upload: Some(free::<Upload>),
         }
     };
     offer(name, "engine", table).or(device::<P>(name))
@@ -89,6 +93,25 @@ unsafe extern "C" fn link<P: Device>(instance: *mut c_void, link: *mut raw::Link
     unsafe {
         log_panic(|| answer = (*instance.cast::<P>()).link());
         answer.map(|answer| *link = answer).is_some()
+    }
+}
+
+unsafe extern "C" fn datasheet<P: Device>(instance: *mut c_void, datasheet: raw::Sink) {
+    // SAFETY: the arguments are as the ABI describes them.
+    log_panic(|| unsafe { put(datasheet, &(*instance.cast::<P>()).datasheet()) });
+}
+
+unsafe extern "C" fn probe<P: Device>(
+    instance: *mut c_void,
+    adapter: raw::Sink,
+    errors: raw::Sink,
+) -> bool {
+    // SAFETY: the arguments are as the ABI describes them.
+    unsafe {
+        guard(errors, || {
+            put(adapter, &(*instance.cast::<P>()).probe()?);
+            Ok(())
+        })
     }
 }
 
@@ -284,13 +307,14 @@ unsafe extern "C" fn start(
 ) {
     let completion = HostCompletion(completion);
     // SAFETY: the handle is from `compile_session`, and the inputs last until the run finishes.
-    let (session, inputs) = unsafe {
+    let (session, inputs, uploads) = unsafe {
         let session = &*session.cast::<Box<dyn Session>>();
-        (session, read_all(inputs, input_count))
+        let uploads = slice(inputs, input_count).iter().map(|&it| upload_of(it));
+        (session, read_all(inputs, input_count), uploads.collect())
     };
     match inputs {
         Ok(inputs) => {
-            let run = Run::new(run_id, inputs, Box::new(|o| completion.finish(o)));
+            let run = Run::new(run_id, inputs, uploads, Box::new(|o| completion.finish(o)));
             log_panic(|| session.start(run));
         }
         Err(error) => completion.finish(Err(error)),
@@ -300,4 +324,31 @@ unsafe extern "C" fn start(
 unsafe extern "C" fn cancel(session: *mut c_void, run_id: u64) {
     // SAFETY: the handle is from `compile_session`.
     log_panic(|| unsafe { &*session.cast::<Box<dyn Session>>() }.cancel(run_id));
+}
+
+unsafe extern "C" fn upload(
+    session: *mut c_void,
+    tensor: *const raw::Tensor,
+    upload: *mut *mut c_void,
+    errors: raw::Sink,
+) -> bool {
+    // SAFETY: the handle is from `compile_session`, and the rest is as the ABI describes it.
+    unsafe {
+        guard(errors, || {
+            let session = &*session.cast::<Box<dyn Session>>();
+            let copy = session.upload(&read(tensor)?)?;
+            *upload = copy.map_or(std::ptr::null_mut(), into_handle);
+            Ok(())
+        })
+    }
+}
+
+/// # Safety
+/// `input` is one of those given to `start`.
+unsafe fn upload_of(input: *const raw::Tensor) -> Option<Upload> {
+    // SAFETY: the host passes on only the handles that this plugin's `upload` made.
+    unsafe {
+        let input = read_sized(input).ok()?;
+        (input.domain == raw::DOMAIN_UPLOADED).then(|| (*input.upload.cast::<Upload>()).clone())
+    }
 }

@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::library::Compiled;
-use super::{Instance, required};
+use super::{Instance, call, required};
 use crate::engine::Completion;
-use crate::marshal::{Keep, read, read_all};
+use crate::marshal::{Keep, ToRaw, read, read_all};
 use crate::{Error, OnnxModel, Result, Setting, Tensor, raw};
 
 impl Instance {
@@ -51,12 +51,49 @@ impl Session {
             Ok(start) => start,
             Err(error) => return done(Err(error)),
         };
-        let pending: Box<Pending> = Box::new((self.clone(), Box::new(done)));
+        let (mut keep, mut residents) = (Keep::default(), Vec::new());
+        let mut raws = Vec::with_capacity(inputs.len());
+        for input in inputs {
+            let mut raw = input.to_raw(&mut keep);
+            if let Some(resident) = input.resident.as_ref().filter(|it| self.may_use(it)) {
+                (raw.domain, raw.upload) = (raw::DOMAIN_UPLOADED, resident.handle);
+                residents.push(resident.clone());
+            }
+            raws.push(raw);
+        }
+        let pointers: Vec<_> = raws.iter().map(std::ptr::from_ref).collect();
+        let pending: Box<Pending> = Box::new(((self.clone(), residents), Box::new(done)));
         let context = Box::into_raw(pending).cast();
-        let mut keep = Keep::default();
-        let (list, completion) = (keep.pointers(inputs), raw::Completion { context, finish });
+        let (list, completion) = (pointers.as_ptr(), raw::Completion { context, finish });
         // SAFETY: the arguments are as the ABI describes them.
         unsafe { start(self.0.raw.handle, run_id, list, inputs.len(), completion) }
+    }
+
+    fn may_use(&self, resident: &Resident) -> bool {
+        resident.instance.tables().address == self.0.instance.tables().address
+    }
+
+    /// `tensor` with a copy on the device, if the engine has a use for one.
+    pub fn upload(&self, mut tensor: Tensor<'static>) -> Result<Tensor<'static>> {
+        let Some((table, upload)) = self.table().and_then(|table| Some((table, table.upload?)))
+        else {
+            return Ok(tensor);
+        };
+        let release = required(table.release_upload, "release_upload")?;
+        let (mut keep, mut handle) = (Keep::default(), std::ptr::null_mut());
+        // Only an owned one can be sure that its elements stay the same as the copy's.
+        tensor = tensor.into_owned();
+        let raw = keep.one(&tensor);
+        // SAFETY: the arguments are as the ABI describes them.
+        call(|errors| unsafe { upload(self.0.raw.handle, raw, &mut handle, errors) })?;
+        tensor.resident = (!handle.is_null()).then(|| {
+            Arc::new(Resident {
+                handle,
+                release,
+                instance: self.0.instance.clone(),
+            })
+        });
+        Ok(tensor)
     }
 
     /// Asks the engine to end a run early. Its `done` is still called.
@@ -68,7 +105,27 @@ impl Session {
     }
 }
 
-type Pending = (Session, Completion);
+/// A tensor's copy on a device, released when the last tensor and run that have it are gone.
+pub(crate) struct Resident {
+    handle: *mut c_void,
+    release: unsafe extern "C" fn(*mut c_void),
+    instance: Instance,
+}
+
+// SAFETY: the ABI lets any thread use and release an upload.
+unsafe impl Send for Resident {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Resident {}
+
+impl Drop for Resident {
+    fn drop(&mut self) {
+        // SAFETY: this is the one release, and runs hold this alive.
+        unsafe { (self.release)(self.handle) }
+    }
+}
+
+/// What a run keeps alive, and its end.
+type Pending = ((Session, Vec<Arc<Resident>>), Completion);
 
 unsafe extern "C" fn finish(
     context: *mut c_void,
@@ -77,7 +134,7 @@ unsafe extern "C" fn finish(
     error: *const raw::Error,
 ) {
     // SAFETY: `context` is the box from `start`, finished once, and the rest is valid now.
-    let ((session, done), outputs) = unsafe {
+    let ((kept, done), outputs) = unsafe {
         let outputs = match error.is_null() {
             true => read_all(outputs, output_count),
             false => read::<_, Error>(error).and_then(Err),
@@ -86,6 +143,6 @@ unsafe extern "C" fn finish(
     };
     let outputs = outputs.map(|tensors| tensors.into_iter().map(Tensor::into_owned).collect());
     // First, so that a host which waits for `done` before it lets go holds the last clone.
-    drop(session);
+    drop(kept);
     done(outputs);
 }

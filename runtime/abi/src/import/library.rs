@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::{call, collect, one_each, required};
 use crate::marshal::{Keep, read_sized};
-use crate::{Error, Level, OnnxModel, Refusal, Result, Setting, raw};
+use crate::{Adapter, Datasheet, Error, Level, OnnxModel, Refusal, Result, Setting, raw};
 
 static LOG: OnceLock<fn(Level, &str)> = OnceLock::new();
 
@@ -45,6 +45,8 @@ pub(super) struct Tables {
     summary: String,
     options: String,
     plugin: raw::Plugin,
+    /// Where that lies, which is the same however often the plugin is loaded.
+    pub address: usize,
     pub placer: Option<raw::Placer>,
     pub splitter: Option<raw::Splitter>,
     pub device: Option<raw::Device>,
@@ -83,12 +85,13 @@ impl Library {
         }
         // SAFETY: the caller's promise, and each name goes with its table's type.
         unsafe {
-            let plugin = read_sized(plugin)?;
+            let (address, plugin) = (plugin.addr(), read_sized(plugin)?);
             Ok(Self(Arc::new(Tables {
                 name: plugin.name.read(),
                 summary: plugin.summary.read(),
                 options: plugin.options.read(),
                 plugin,
+                address,
                 placer: table(&plugin, "placer")?,
                 splitter: table(&plugin, "splitter")?,
                 device: table(&plugin, "device")?,
@@ -227,6 +230,25 @@ impl Instance {
         let (ask, mut link) = (self.tables().device?.link?, raw::Link::default());
         // SAFETY: the arguments are as the ABI describes them.
         unsafe { ask(self.handle(), &mut link) }.then_some(link)
+    }
+
+    pub fn datasheet(&self) -> Datasheet {
+        let ask = self.tables().device.and_then(|table| table.datasheet);
+        // SAFETY: the arguments are as the ABI describes them.
+        let answers = unsafe {
+            collect(|datasheet, _| ask.inspect(|ask| ask(self.handle(), datasheet)).is_some())
+        };
+        answers.unwrap_or_default().pop().unwrap_or_default()
+    }
+
+    /// Has this device look for its hardware, which may take any time.
+    pub fn probe(&self) -> Result<Adapter> {
+        let Some(probe) = self.tables().device.and_then(|table| table.probe) else {
+            return Ok(Adapter::default());
+        };
+        // SAFETY: the arguments are as the ABI describes them.
+        let answers = unsafe { collect(|adapter, errors| probe(self.handle(), adapter, errors))? };
+        Ok(one_each(answers, 1, "device")?.remove(0))
     }
 
     /// Compiles through either kind of device's entries.

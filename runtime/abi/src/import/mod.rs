@@ -8,6 +8,7 @@ mod library;
 mod scheduler;
 mod steps;
 
+pub(crate) use engine::Resident;
 pub use engine::Session;
 pub use library::{Instance, Library};
 pub use steps::{Program, Request};

@@ -123,6 +123,7 @@ impl ToRaw for Tensor<'_> {
             domain: raw::DOMAIN_HOST,
             shape: raw::Shape::new(self.shape()),
             data: buffer(self.as_bytes(), self.owner()),
+            upload: std::ptr::null_mut(),
         }
     }
 }
@@ -133,7 +134,7 @@ impl FromRaw<raw::Tensor> for Tensor<'_> {
         let owner = raw.data.release.map(|_| Arc::new(Received(raw.data)) as _);
         let dtype = DType::from_onnx(raw.dtype)
             .ok_or_else(|| Error::new(format!("tensors cannot have ONNX type {}", raw.dtype)))?;
-        if raw.domain != raw::DOMAIN_HOST {
+        if ![raw::DOMAIN_HOST, raw::DOMAIN_UPLOADED].contains(&raw.domain) {
             return Err(Error::new("a tensor is not in host memory"));
         }
         // SAFETY: the caller's promise.

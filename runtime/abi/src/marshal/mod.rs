@@ -1,6 +1,7 @@
 //! Turns Rust values into their C forms and back. Both sides of the ABI use it.
 
 mod common;
+mod datasheet;
 mod device;
 mod scheduler;
 

@@ -25,6 +25,8 @@ pub struct Shape {
 
 /// Memory that the CPU can read.
 pub const DOMAIN_HOST: u32 = 0;
+/// The same, with a copy on a device. Only an engine that has `upload` is given such inputs.
+pub const DOMAIN_UPLOADED: u32 = 1;
 
 /// Dense and row-major, with `data` aligned to one element.
 #[repr(C)]
@@ -37,6 +39,9 @@ pub struct Tensor {
     pub domain: u32,
     pub shape: Shape,
     pub data: Buffer,
+    /// In `DOMAIN_UPLOADED`, what this plugin's `upload` gave, though perhaps for another session
+    /// or instance. It lasts until the run is finished.
+    pub upload: *mut c_void,
 }
 
 /// The bytes of the initializer whose external `location` is `key`. They need not be aligned.
@@ -80,7 +85,8 @@ pub struct Refusal {
     pub reason: Text,
 }
 
-/// The table "device".
+/// The table "device". All but `probe` open no hardware, and depend on their arguments and the
+/// options alone, since the host also plans for machines that are not there.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Device {
@@ -105,6 +111,55 @@ pub struct Device {
     >,
     /// Optional. For a device with memory of its own, fills in `link` and returns true.
     pub link: Option<unsafe extern "C" fn(instance: *mut c_void, link: *mut Link) -> bool>,
+    /// Optional. Puts one `Datasheet` into `datasheet`.
+    pub datasheet: Option<unsafe extern "C" fn(instance: *mut c_void, datasheet: Sink)>,
+    /// Optional. Looks for its hardware, for as long as that takes, and puts one `Adapter` into
+    /// `adapter` or says why there is none. The instance may keep what it opens.
+    pub probe:
+        Option<unsafe extern "C" fn(instance: *mut c_void, adapter: Sink, errors: Sink) -> bool>,
+}
+
+pub const FAULT_NONE: u32 = 0;
+/// Compiling fails.
+pub const FAULT_COMPILE: u32 = 1;
+/// The outputs are not those of other devices.
+pub const FAULT_WRONG: u32 = 2;
+/// Each run of a compiled model after its `good_runs` fails.
+pub const FAULT_FAIL: u32 = 3;
+/// Each such run never ends.
+pub const FAULT_HANG: u32 = 4;
+
+/// A datasheet that claims more streams counts as claiming this many.
+pub const MAX_STREAMS: usize = 1024;
+
+/// What follows from a device's options. A field that is 0 says nothing.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Datasheet {
+    pub size: usize,
+    /// For an engine: how many runs of one model are best at once for latency, and for throughput.
+    pub least_streams: usize,
+    pub most_streams: usize,
+    /// The rows of axis 0 beyond which a larger batch gains nothing.
+    pub best_batch: usize,
+    /// The rest is what `simulate` is to assume of an engine. First, the time that `probe` takes,
+    /// and the times to compile a partition and to run one.
+    pub open_ns: u64,
+    pub compile_ns: u64,
+    pub run_ns: u64,
+    pub good_runs: u64,
+    /// A `FAULT_` constant.
+    pub fault: u32,
+}
+
+/// The hardware that a device has found.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Adapter {
+    pub size: usize,
+    pub name: Text,
+    /// It is a program on the CPU.
+    pub is_software: bool,
 }
 
 /// Rough figures for a device that tensors must be copied to and from. With them the host judges
@@ -257,4 +312,16 @@ pub struct Engine {
     >,
     /// Tries to end a run early. It is still finished, and may be already. May be null.
     pub cancel: Option<unsafe extern "C" fn(session: *mut c_void, run_id: u64)>,
+    /// Copies `tensor` to the session's device, and sets `upload` to a handle on the copy, or
+    /// leaves it null if a copy would gain nothing. May be null.
+    pub upload: Option<
+        unsafe extern "C" fn(
+            session: *mut c_void,
+            tensor: *const Tensor,
+            upload: *mut *mut c_void,
+            errors: Sink,
+        ) -> bool,
+    >,
+    /// Frees such a copy, from any thread and perhaps after its session. Null only if `upload` is.
+    pub release_upload: Option<unsafe extern "C" fn(upload: *mut c_void)>,
 }
