@@ -46,7 +46,10 @@ fn wrong_inputs_say_what_was_expected() {
         (vec![("a", row(0.0))], &["\"b\"", "float32[rows, 3]"][..]),
         (vec![("c", row(0.0))], &["unknown input", "`a`", "`b`"]),
         (vec![("a", row(0.0)), ("a", row(0.0))], &["given twice"]),
-        (vec![("a", integers)], &["expected float32", "found int64"]),
+        (
+            vec![("a", integers)],
+            &["expected float32", "found int64", "astype(\"float32\")"],
+        ),
         (vec![("a", zeros(&[3]))], &["dimensions", "float32[3]"]),
         (vec![("a", zeros(&[1, 4]))], &["axis 1", "[rows, 3]"]),
         (

@@ -92,6 +92,17 @@ fn a_full_queue_can_hold_the_submitter_up() {
 }
 
 #[test]
+fn a_full_queue_does_not_hold_up_a_submitter_that_awaits_its_request() {
+    let rig = Rig::new(1);
+    let model = rig.model("queue: (max: 1, when_full: Wait)");
+    let _earlier = (rig.halt(&model, ask(1)), model.submit(ask(2)).unwrap());
+    let request = model.submit_with(ask(3), &Options::new().awaited());
+    assert_eq!(model.statistics().unwrap().queued, 2);
+    rig.release(1);
+    assert_eq!(fate(request.unwrap().wait()), Ok(3));
+}
+
+#[test]
 fn a_submitter_is_held_up_no_longer_than_its_own_request_waits() {
     let rig = Rig::new(1);
     let model = rig.model("queue: (max: 1, when_full: Wait, when_late: Fail)");

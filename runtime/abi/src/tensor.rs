@@ -237,6 +237,11 @@ impl<'a> Tensor<'a> {
         self.resident.is_some()
     }
 
+    /// Whether it keeps its own elements alive, and no clone or part of it does too.
+    pub fn is_sole_owner(&mut self) -> bool {
+        self.owner.as_mut().and_then(Arc::get_mut).is_some()
+    }
+
     pub(crate) fn owner(&self) -> Option<Arc<dyn Send + Sync>> {
         self.owner.clone()
     }

@@ -210,8 +210,9 @@ impl Planner {
     fn draft(&mut self, config: &Config, reread: Reread, before: Option<&Plan>) -> Result<Draft> {
         let start = Instant::now();
         let mut environment = self.environment.clone();
-        if before.is_some() {
-            // A variable that named a model at the start is no mistake once that is unloaded.
+        if before.is_some() || config.models.is_empty() {
+            // A variable that named a model at the start is no mistake once that is unloaded, and
+            // a host that starts with none has yet to learn their names.
             let names = config.models.keys();
             let variables: Vec<String> = names.map(|n| Environment::model_variable(n)).collect();
             (environment.model_cpus).retain(|variable, _| variables.contains(variable));

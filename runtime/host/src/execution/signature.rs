@@ -150,8 +150,12 @@ fn check(declared: &Value, tensor: &Tensor<'_>) -> Result<()> {
     } else {
         return Ok(());
     };
+    let fix = match declared.dtype().filter(|&dtype| dtype != tensor.dtype()) {
+        Some(dtype) => format!("; convert it first, in NumPy with astype(\"{dtype}\")"),
+        None => String::new(),
+    };
     Err(invalid(format!(
-        "the input {:?} has {fault}: expected {declared}, but found {tensor:?}",
+        "the input {:?} has {fault}: expected {declared}, but found {tensor:?}{fix}",
         declared.name
     )))
 }

@@ -4,6 +4,7 @@
 //! model's [`crate::queue::Line`] with the real clock, and starts flights on its deployment.
 
 mod answer;
+mod json;
 mod model;
 mod outputs;
 mod station;

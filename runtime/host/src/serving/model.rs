@@ -32,6 +32,7 @@ pub struct Options {
     pub(super) deadline: Option<Duration>,
     pub(super) outputs: Option<Vec<String>>,
     pub(super) submitted_at: Option<Instant>,
+    is_awaited: bool,
 }
 
 impl Options {
@@ -59,6 +60,13 @@ impl Options {
     /// Counts its deadline and its latency from an earlier moment, such as when it reached a server.
     pub fn submitted_at(mut self, moment: Instant) -> Self {
         self.submitted_at = Some(moment);
+        self
+    }
+
+    /// For a caller that sends no more until it has the answer, such as an async task. Under
+    /// `when_full: Wait`, submitting then returns at once, and the request waits for room instead.
+    pub fn awaited(mut self) -> Self {
+        self.is_awaited = true;
         self
     }
 }
@@ -218,7 +226,7 @@ impl Model {
             Waiting::entry(pool, deployment, inputs, options, call.clone())
         });
         let entry = entry.map_err(|error| self.station.reject(error))?;
-        self.station.submit(entry, will_wait)?;
+        self.station.submit(entry, will_wait, options.is_awaited)?;
         Ok(call)
     }
 }

@@ -105,7 +105,13 @@ impl Station {
     }
 
     /// Queues a request. A caller that `will_wait` for it may compute it before this returns.
-    pub(super) fn submit(self: &Arc<Self>, entry: Entry<Waiting>, will_wait: bool) -> Result<()> {
+    /// A full queue holds up neither that caller nor one whose request `is_awaited`.
+    pub(super) fn submit(
+        self: &Arc<Self>,
+        entry: Entry<Waiting>,
+        will_wait: bool,
+        is_awaited: bool,
+    ) -> Result<()> {
         let (call, queue) = (entry.item.call.clone(), entry.item.deployment.config.queue);
         let full = |fate| {
             let message = format!("{} requests wait already, and this one {fate}", queue.max);
@@ -125,7 +131,7 @@ impl Station {
         };
         call.iter().for_each(|call| *lock(&call.key) = Some(key));
         let must_wait = queue.when_full == WhenFull::Wait && turn.state.line.excess() > 0;
-        let signal = (must_wait && !will_wait).then(Signal::for_this_thread);
+        let signal = (must_wait && !will_wait && !is_awaited).then(Signal::for_this_thread);
         turn.state
             .held_up
             .extend(signal.clone().map(|it| (key, it)));
