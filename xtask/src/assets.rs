@@ -27,7 +27,7 @@ pub const REFERENCE_MODELS: [&str; 6] = [
     "bert-base",
 ];
 
-const PEERS: &[&str] = &[
+pub const PEERS: &[&str] = &[
     "numpy==2.4.6",
     "onnx==1.24.0",
     "onnxruntime==1.32.0",

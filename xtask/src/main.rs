@@ -17,6 +17,7 @@ mod setup;
 mod simulate;
 mod topologies;
 mod verify;
+mod wheel;
 
 use clap::Parser;
 
@@ -42,6 +43,8 @@ enum Task {
     Setup(setup::Args),
     /// Run a config against a virtual clock, on any machine
     Simulate(simulate::Args),
+    /// Build the Python package's wheel, and test it in a new environment
+    TestPython(wheel::Args),
     /// Check the sysfs reader against a folder of recorded machines
     Topologies(topologies::Args),
     /// Run the slow checks, on real models
@@ -59,6 +62,7 @@ fn main() -> anyhow::Result<()> {
         Task::Schema => schema::run(),
         Task::Setup(args) => setup::run(args),
         Task::Simulate(args) => simulate::run(args),
+        Task::TestPython(args) => wheel::test(args),
         Task::Topologies(args) => topologies::run(args),
         Task::Verify(args) => verify::run(args),
     }

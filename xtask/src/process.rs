@@ -14,15 +14,19 @@ pub fn repository() -> &'static Path {
 /// Cargo, at the root of the repository.
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(repository());
-    // `cargo run` describes xtask in these, and some build scripts run again when they change.
+    hide_xtask(&mut cargo).current_dir(repository());
+    cargo
+}
+
+/// `cargo run` describes xtask in variables, and some build scripts run again when those change.
+pub fn hide_xtask(command: &mut Command) -> &mut Command {
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
-            cargo.env_remove(name);
+            command.env_remove(name);
         }
     }
-    cargo
+    command
 }
 
 /// Runs `cargo build` with `args`, which select one program, and gives that program's path.
