@@ -55,6 +55,12 @@ impl Header {
             Ok::<_, Error>(rest.split_once(ends).ok_or_else(damaged)?.0)
         };
         let descr = between("descr:", &[',', '}'])?;
+        if descr == "|O" {
+            return Err(Error::invalid_input(
+                "it holds pickled objects; save a dict of arrays with numpy.savez(file, **arrays), \
+                 and convert an array with astype",
+            ));
+        }
         let wanted = Some(descr.trim_start_matches(['<', '>', '|', '=']).to_owned());
         let Some(&dtype) = DType::ALL.iter().find(|&&dtype| code(dtype) == wanted) else {
             return Err(Error::invalid_input(format!(
@@ -62,7 +68,8 @@ impl Header {
             )));
         };
         let dims = between("shape:(", &[')'])?.split_terminator(',');
-        let shape: Result<_, _> = dims.map(str::parse).collect();
+        // Python 2 wrote `3L`.
+        let shape: Result<_, _> = dims.map(|dim| dim.trim_end_matches('L').parse()).collect();
         Ok(Self {
             dtype,
             shape: shape.map_err(|_| damaged())?,

@@ -148,6 +148,13 @@ mod tests {
     }
 
     #[test]
+    fn a_file_from_python_2_is_read() {
+        let header = "{'descr': '|u1', 'fortran_order': False, 'shape': (1L, 2L), }";
+        let tensor = read_array(&npy(header, &[7, 8])[..]).unwrap();
+        assert_eq!(tensor, Tensor::new([1, 2], vec![7u8, 8]).unwrap());
+    }
+
+    #[test]
     fn bad_files_are_named_for_what_they_are() {
         let file = |descr: &str, shape: &str| {
             let header = format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}");
@@ -161,7 +168,7 @@ mod tests {
             (file("'<f4'", "(1000000000000,)"), "truncated"),
             (file("'<f4'", "(4294967296, 4294967296)"), "too large"),
             (file("'<f4'", "(-2,)"), "header"),
-            (file("'|O'", "(1,)"), "astype"),
+            (file("'|O'", "(1,)"), "numpy.savez"),
             (file("'<U2'", "(1,)"), "astype"),
             (file("[('a', '<f4')]", "(2,)"), "astype"),
         ] {
