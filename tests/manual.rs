@@ -129,6 +129,31 @@ fn the_config_page_is_true_and_has_every_field() {
     }
 }
 
+/// A model's settings are planned, and those of a host or a device are read.
+#[test]
+fn every_setting_on_the_migrating_page_is_one_of_ours() {
+    let (folder, page) = (desk(), page("migrating.md"));
+    let spans = page.split('`').skip(1).step_by(2);
+    let settings: Vec<_> = spans.filter(|span| span.contains(": ")).collect();
+    assert!(settings.len() > 30);
+    for setting in settings {
+        let of_device = [format!("({setting})"), format!("(driver: Cpu, {setting})")];
+        let of_device = of_device.map(|device| format!(r#"devices: {{"": {device}}}"#));
+        let is_read = |fields: &str| format!("({fields})").parse::<Config>().is_ok();
+        if is_read(setting) || of_device.iter().any(|fields| is_read(fields)) {
+            continue;
+        }
+        let needs_auto = setting.starts_with("auto") || setting.contains("Cumulative");
+        let run_on = if needs_auto { "run_on: Auto([])" } else { "" };
+        let config = format!(
+            r#"(devices: {{"gpu": (driver: Simulated)}}, models: {{"m": (
+                path: "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", {setting}, {run_on})}})"#
+        );
+        folder.write("host.ron", config);
+        shell(&folder, "coreloom plan host.ron --topology meteor-lake-h").text();
+    }
+}
+
 #[test]
 fn the_auto_page_is_true() {
     follow(&desk(), "auto.md");
