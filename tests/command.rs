@@ -28,6 +28,20 @@ fn a_failure_has_status_1_and_no_results() {
 }
 
 #[test]
+fn bash_completes_subcommands_and_their_options() {
+    let script = Folder::new().coreloom(&["completions", "bash"]).text();
+    for (words, expected) in [("ben", "bench\n"), ("bench --sec", "--seconds\n")] {
+        let ask = format!(
+            "{script}
+             COMP_WORDS=(coreloom {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+             _coreloom coreloom ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo $COMPREPLY"
+        );
+        let mut bash = std::process::Command::new("bash");
+        assert_eq!(finish(bash.args(["-c", &ask])).text(), expected);
+    }
+}
+
+#[test]
 fn logs_stay_out_of_the_results() {
     let folder = Folder::new();
     folder.write("adder.onnx", models::adder());

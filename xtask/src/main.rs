@@ -6,6 +6,7 @@
 pub mod assets;
 mod compare;
 mod conformance;
+mod dist;
 pub mod engines;
 mod header;
 mod lint_python;
@@ -29,6 +30,8 @@ enum Task {
     Compare(compare::Args),
     /// Run ONNX's operator test cases on each device
     Conformance(conformance::Args),
+    /// Pack the command, the plugins, the C header and shell completions
+    Dist,
     /// Regenerate the C header of the plugin ABI
     Header(header::Args),
     /// Run ruff and mypy
@@ -55,6 +58,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Compare(args) => compare::run(args),
         Task::Conformance(args) => conformance::run(args),
+        Task::Dist => dist::run(),
         Task::Header(args) => header::run(args),
         Task::LintPython => lint_python::run(),
         Task::Neon(args) => neon::run(args),

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 /// The root of the repository.
 pub fn repository() -> &'static Path {
@@ -29,16 +30,34 @@ pub fn hide_xtask(command: &mut Command) -> &mut Command {
     command
 }
 
-/// Runs `cargo build` with `args`, which select one program, and gives that program's path.
-pub fn build(args: &[&str]) -> Result<PathBuf> {
+/// What `cargo metadata` says of the workspace's own packages.
+pub fn metadata() -> Result<Value> {
+    let text = output(cargo().args(["metadata", "--no-deps", "--format-version", "1"]))?;
+    Ok(serde_json::from_str(&text)?)
+}
+
+/// Where Cargo builds.
+pub fn target_folder() -> Result<PathBuf> {
+    Ok(serde_json::from_value(
+        metadata()?["target_directory"].take(),
+    )?)
+}
+
+/// Runs `cargo build` with `args`, and gives what it says of each crate, dependencies included.
+pub fn artifacts(args: &[&str]) -> Result<Vec<Value>> {
     let mut build = cargo();
     build.args(["build", "--message-format=json-render-diagnostics"]);
-    let messages = output(build.args(args))?;
-    let executable = |line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        Some(PathBuf::from(message["executable"].as_str()?))
-    };
-    let found = messages.lines().rev().find_map(executable);
+    let lines = output(build.args(args))?;
+    let messages = lines.lines().flat_map(serde_json::from_str::<Value>);
+    Ok(messages
+        .filter(|it| it["reason"] == "compiler-artifact")
+        .collect())
+}
+
+/// Runs `cargo build` with `args`, which select one program, and gives that program's path.
+pub fn build(args: &[&str]) -> Result<PathBuf> {
+    let executable = |artifact: &Value| artifact["executable"].as_str().map(PathBuf::from);
+    let found = artifacts(args)?.iter().rev().find_map(executable);
     found.with_context(|| format!("`cargo build {}` made no program", args.join(" ")))
 }
 

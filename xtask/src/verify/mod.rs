@@ -4,6 +4,7 @@ mod agreement;
 mod devices;
 mod examples;
 mod files;
+mod install;
 mod machines;
 mod scheduling;
 
@@ -40,6 +41,8 @@ pub fn run(args: Args) -> Result<()> {
     devices::check(&verifier);
     examples::check(&verifier);
     machines::check(&verifier, args.recordings.as_deref());
+    // Last, since `cargo install` leaves its own build where the command was.
+    install::check(&verifier);
 
     let (checked, failed) = (verifier.checked.get(), verifier.failed.get());
     ensure!(checked > 0, "no check has such a name");

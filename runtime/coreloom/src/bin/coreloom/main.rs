@@ -4,6 +4,7 @@
 //! through `println!`, which panics when the reader has gone.
 
 mod bench;
+mod completions;
 mod plan;
 mod plugins;
 mod properties;
@@ -37,6 +38,8 @@ enum Command {
     Simulate(simulate::Args),
     /// Show or record a machine
     Topology(topology::Args),
+    /// Print a script that lets a shell complete these commands
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -49,6 +52,7 @@ impl Command {
             Self::Properties(args) => properties::run(args, out),
             Self::Simulate(args) => simulate::run(args, out),
             Self::Topology(args) => topology::run(args, out),
+            Self::Completions(args) => completions::run(args, out),
         }
     }
 }
