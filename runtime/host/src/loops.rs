@@ -35,13 +35,14 @@ impl Pool {
 
     /// Calls `body` on blocks that cover `0..units`. The pool's `split` sizes them from the `cost`
     /// of one unit, so a cheap loop runs on one thread.
+    #[inline]
     pub fn parallel_for(
         &self,
         units: usize,
         cost: impl Into<Cost>,
         body: impl Fn(Range<usize>) + Sync,
     ) -> Result<()> {
-        Ok(self.tenant()?.parallel_for(units, cost, body)?)
+        self.run(|tenant| tenant.parallel_for(units, cost, body))
     }
 
     /// Calls `body` on [`Pool::block_count`] blocks of `block` units. The last may be shorter.
@@ -51,7 +52,7 @@ impl Pool {
         block: usize,
         body: impl Fn(Range<usize>) + Sync,
     ) -> Result<()> {
-        Ok(self.tenant()?.parallel_for_blocks(units, block, body)?)
+        self.run(|tenant| tenant.parallel_for_blocks(units, block, body))
     }
 
     /// How many blocks [`Pool::parallel_for_blocks`] makes. Number `n` starts at `n * block`.
@@ -66,7 +67,7 @@ impl Pool {
         batches: usize,
         body: impl Fn(usize, Range<usize>) + Sync,
     ) -> Result<()> {
-        Ok(self.tenant()?.parallel_for_batches(units, batches, body)?)
+        self.run(|tenant| tenant.parallel_for_batches(units, batches, body))
     }
 
     /// Calls `body` with the number of each chunk of `len` items, and the chunk.
@@ -76,7 +77,7 @@ impl Pool {
         len: usize,
         body: impl Fn(usize, &mut [T]) + Sync,
     ) -> Result<()> {
-        Ok(self.tenant()?.for_each_chunk(items, len, body)?)
+        self.run(|tenant| tenant.for_each_chunk(items, len, body))
     }
 
     /// Calls `body` with the offset of each part of `items`, and the part. The pool's `split`
@@ -87,16 +88,28 @@ impl Pool {
         cost: impl Into<Cost>,
         body: impl Fn(usize, &mut [T]) + Sync,
     ) -> Result<()> {
-        Ok(self.tenant()?.for_each_part(items, cost, body)?)
+        self.run(|tenant| tenant.for_each_part(items, cost, body))
     }
 
-    fn tenant(&self) -> Result<&Tenant> {
-        self.host.control()?;
-        if self.place.is_loaded.load(Relaxed) {
-            return Ok(&self.place.tenant);
+    #[inline]
+    fn run(&self, run: impl FnOnce(&Tenant) -> coreloom_abi::Result<()>) -> Result<()> {
+        match self.place.is_loaded.load(Relaxed) {
+            true => run(&self.place.tenant).map_err(|error| self.explain(Some(error))),
+            false => Err(self.explain(None)),
         }
-        let message = format!("the pool {:?} is no longer in the config", self.name());
-        Err(Error::new(ErrorKind::NotLoaded, message))
+    }
+
+    /// The tenant refuses a forked child too, but only the host has a kind of error for that.
+    #[cold]
+    fn explain(&self, refusal: Option<coreloom_abi::Error>) -> Error {
+        match (self.host.control(), refusal) {
+            (Err(forked), _) => forked,
+            (Ok(_), Some(refusal)) => refusal.into(),
+            (Ok(_), None) => {
+                let message = format!("the pool {:?} is no longer in the config", self.name());
+                Error::new(ErrorKind::NotLoaded, message)
+            }
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use coreloom_abi::CpuId;
 
 use crate::dispatch::{Dispatch, Shared};
 use crate::job::{Running, Slot};
-use crate::policy::{Cut, JobId, JobKind, SPIN_IDLE, Split, Terms};
+use crate::policy::{JobId, JobKind, SPIN_IDLE, Split, Terms};
 use crate::shift::{Shift, Until, serve};
 use crate::sync::{AtomicBool, Spin, park_until, thread, update};
 use crate::tenant::Welcome;
@@ -127,46 +127,103 @@ impl<'a> Launch<'a> {
         let crew = dispatch.policy.crew(id);
         let seat = favourite.filter(|cpu| as_guest && crew.first() == Some(cpu));
         if seat.is_none() || self.first.is_some() {
-            let first = self.first.unwrap_or(Split::fixed(1, 1));
-            let (cut, paces) = Cut::of(&first, crew.len(), slot.lead_tier.load(Relaxed));
-            slot.board.open(cut, paces);
+            slot.open(&self.first.unwrap_or(Split::fixed(1, 1)));
         }
         seat.inspect(|&cpu| dispatch.seat_guest(cpu, id));
         (id, slot, seat)
     }
 
     /// Starts the job, and computes in a worker's place for as long as the policy leaves that
-    /// worker on it.
-    pub fn start_as_guest(self, shared: &'a Shared, started: impl FnOnce(JobId)) {
+    /// worker on it. It returns the guest if that has finished a loop and paused the job.
+    pub fn start_as_guest(self, shared: &'a Shared, started: impl FnOnce(JobId)) -> Option<Guest> {
         if !matches!(ROLE.with(Cell::get), Role::Outsider) {
             let (job, ..) = self.start(&mut shared.lock(), None, false);
-            return started(job);
+            started(job);
+            return None;
         }
         let here = os::current_cpu();
         let welcome = self.tenant.visit(self.terms.stream, here).welcome;
         let mut dispatch = shared.lock();
         let stream = dispatch.policy.stream(self.tenant.id(), self.terms.stream);
         let is_vacant = |&cpu: &CpuId| dispatch.is_vacant(cpu);
-        let (seat, until) = match (welcome, here) {
-            (Welcome::At(cpu), Some(here)) => (Some(cpu).filter(is_vacant), Until::MovedFrom(here)),
-            (Welcome::Anywhere, _) => (stream.cpus.iter().copied().find(is_vacant), Until::Told),
-            _ => (None, Until::Told),
+        let (seat, home) = match (welcome, here) {
+            (Welcome::At(cpu), Some(_)) => (Some(cpu).filter(is_vacant), here),
+            (Welcome::Anywhere, _) => (stream.cpus.iter().copied().find(is_vacant), None),
+            _ => (None, None),
         };
-        let is_opener = self.first.is_none();
+        let is_loop = self.first.is_some();
         let (job, slot, seat) = self.start(&mut dispatch, seat, true);
+        if is_loop && seat.is_some() {
+            dispatch.offer_lease(job);
+        }
         drop(dispatch);
         started(job);
-        let Some(cpu) = seat else { return };
-        set_role(Role::Guest(shared, cpu, job));
-        let worker = shared.worker(cpu);
-        let permit = (&worker.mailbox.guest, job.serial);
+        let guest = Guest {
+            slot,
+            job,
+            seat: seat?,
+            home,
+        };
+        guest.compute(shared, slot, is_loop)
+    }
+}
+
+/// A caller that has been given a worker's seat for its own job.
+#[derive(Clone, Copy)]
+pub(crate) struct Guest {
+    slot: *const Slot,
+    job: JobId,
+    seat: CpuId,
+    /// The CPU that it must stay on, unless the workers float.
+    home: Option<CpuId>,
+}
+
+impl Guest {
+    /// Takes a paused job up again, if it is still there and has the crew that `split` would get.
+    ///
+    /// # Safety
+    /// The guest's pool must be alive.
+    pub unsafe fn resume(&self, split: &Split) -> bool {
+        // SAFETY: slots live as long as their pool.
+        let slot = unsafe { &*self.slot };
+        // A crew that is smaller than it wants, with nobody competing, is all that there is.
+        let (crew, want) = (slot.crew.load(Relaxed), slot.want.load(Relaxed));
+        let fits = split.width() == crew || split.width().min(want) > crew;
+        fits && slot.lease.resume(self.job)
+    }
+
+    /// Runs another loop, and returns as [`wait`] does.
+    ///
+    /// # Safety
+    /// It must be a guest of `shared` that has resumed.
+    pub unsafe fn lead_again(
+        self,
+        shared: &Shared,
+        split: &Split,
+        signal: &Signal,
+    ) -> Option<Self> {
+        // SAFETY: slots live as long as their pool.
+        let slot = unsafe { &*self.slot };
+        slot.open(split);
+        (self.compute(shared, slot, true)).or_else(|| wait(shared, None, signal, None))
+    }
+
+    /// Computes until the job ends or the seat is taken, or returns itself if the job is paused.
+    fn compute(self, shared: &Shared, slot: &Slot, is_loop: bool) -> Option<Self> {
+        set_role(Role::Guest(shared, self.seat, self.job));
+        let worker = shared.worker(self.seat);
+        let permit = (&worker.mailbox.guest, self.job.serial);
+        let until = self.home.map_or(Until::Told, Until::MovedFrom);
         let mut shift = Shift::new(shared, worker, slot, permit, 0, until);
-        match is_opener {
-            true => shift.advance(),
-            false => shift.lead(),
+        if !is_loop {
+            shift.advance();
+        } else if shift.lead(self.job) {
+            set_role(Role::Outsider);
+            return Some(self);
         }
         shift.work();
-        leave_seat(shared, cpu, job);
+        leave_seat(shared, self.seat, self.job);
+        None
     }
 }
 
@@ -177,28 +234,26 @@ fn leave_seat(shared: &Shared, cpu: CpuId, job: JobId) {
     }
 }
 
-/// Starts `launch`, if any, and waits until `signal` is set or `deadline` has passed.
+/// Starts `launch`, if any, and waits until `signal` is set or `deadline` has passed. If it
+/// returns a guest, the launch was a loop that is done, and its job is paused.
 pub(crate) fn wait<'a>(
     shared: &'a Shared,
     launch: Option<Launch<'a>>,
     signal: &Signal,
     deadline: Option<Instant>,
-) {
+) -> Option<Guest> {
     match ROLE.with(Cell::get) {
         Role::Worker(pool, cpu, floor) if std::ptr::eq(pool, shared) => {
-            return help(
-                shared,
-                (cpu, floor),
-                launch,
-                Until::Signalled(signal, deadline),
-            );
+            let until = Until::Signalled(signal, deadline);
+            help(shared, (cpu, floor), launch, until);
+            return None;
         }
         // A guest may run no job but its own, so the seat's thread takes over.
         Role::Guest(pool, cpu, job) if std::ptr::eq(pool, shared) => leave_seat(shared, cpu, job),
         _ => {}
     }
-    if let Some(launch) = launch {
-        launch.start_as_guest(shared, drop);
+    if let Some(guest) = launch.and_then(|launch| launch.start_as_guest(shared, drop)) {
+        return Some(guest);
     }
     let mut spin = Some(Spin::new(SPIN_IDLE));
     while !signal.is_set_or_past(deadline) {
@@ -208,10 +263,11 @@ pub(crate) fn wait<'a>(
             park_until(deadline);
         }
     }
+    None
 }
 
 fn is_cpu_needed(shared: &Shared) -> bool {
-    let here = os::current_cpu().filter(|_| !crate::sync::MODELLED);
+    let here = os::current_cpu();
     let worker = here.and_then(|cpu| shared.workers.get(cpu.0 as usize));
     worker.is_some_and(|worker| worker.mailbox.has_work())
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use coreloom_abi::{CpuId, Machine};
 use crossbeam_utils::CachePadded;
 
-use crate::job::Slot;
+use crate::job::{Running, Slot};
 use crate::policy::{JobId, Nanos, Policy, QUANTUM, TIERS};
 use crate::seat::Alarms;
 use crate::sync::{AtomicBool, AtomicU64, Clock, Mutex, MutexGuard};
@@ -37,6 +37,8 @@ pub(crate) struct State {
     to_wake: Vec<CpuId>,
     /// The holds that wait for their slots, and the thread that is parked for each.
     pub waiters: Vec<(JobId, thread::Thread)>,
+    /// The job that was given a lease when the lock was last held.
+    leased: Option<JobId>,
 }
 
 /// What a worker was last told.
@@ -51,8 +53,11 @@ struct Post {
 /// The locked state. Dropping it tells the workers of whatever was decided.
 pub(crate) struct Dispatch<'a> {
     shared: &'a Shared,
+    /// Declared before `retired`, and so dropped before it.
     state: Option<MutexGuard<'a, State>>,
     pub now: Nanos,
+    /// A paused job that was ended. It holds its tenant, whose own drop takes the lock.
+    retired: Option<Running>,
 }
 
 impl Shared {
@@ -73,6 +78,7 @@ impl Shared {
             leaving: Vec::new(),
             to_wake: Vec::new(),
             waiters: Vec::new(),
+            leased: None,
         };
         Self {
             clock: Clock::new(),
@@ -103,11 +109,14 @@ impl Shared {
             }
             state.policy.is_leaving(cpu)
         });
-        Dispatch {
+        let mut dispatch = Dispatch {
             shared: self,
             state: Some(guard),
             now,
-        }
+            retired: None,
+        };
+        dispatch.revoke_lease();
+        dispatch
     }
 
     /// Ticks the policy if that is due, and nobody else has seen so first.
@@ -140,6 +149,36 @@ impl<'a> Dispatch<'a> {
         }
         // SAFETY: the slot stays where it is for as long as `shared` lives.
         unsafe { &*std::sync::Arc::as_ptr(&self.slots[job.index()]) }
+    }
+
+    /// Lets the caller of a loop keep its job, if it has others to help and nobody competes.
+    pub fn offer_lease(&mut self, job: JobId) {
+        if self.policy.crew(job).len() > 1 && !self.policy.is_contended() {
+            self.slot(job).lease.grant(job);
+            self.leased = Some(job);
+        }
+    }
+
+    /// Comes before all else under the lock, so no decision ever meets a paused job.
+    fn revoke_lease(&mut self) {
+        let Some(job) = self.leased.take() else {
+            return;
+        };
+        let slot = self.slot(job);
+        if slot.lease.revoke() {
+            // SAFETY: revoking a paused lease makes this thread the opener.
+            self.retired = Some(unsafe { slot.take_running() });
+            self.finish(job);
+            // The crew must have left the slot before another job's step is opened in it.
+            self.post_changes();
+        }
+    }
+
+    /// Bills a job whose last step has run, and gives its workers back.
+    pub fn finish(&mut self, job: JobId) {
+        let (bill, now) = (self.slot(job).board.take_bill(), self.now);
+        self.policy.charge(job, bill, now);
+        self.policy.finish(job, now);
     }
 
     /// Tells the policy of the time that workers have spent on unfinished jobs.
@@ -188,6 +227,12 @@ impl<'a> Dispatch<'a> {
         self.shared.worker(cpu).mailbox.guest.store(0, Release);
     }
 
+    fn post_changes(&mut self) {
+        while let Some(cpu) = self.policy.changed() {
+            self.post(cpu);
+        }
+    }
+
     fn post(&mut self, cpu: CpuId) {
         let assignment = self.policy.assignment(cpu);
         let (job, index) = (assignment.map(|a| a.job), cpu.0 as usize);
@@ -219,9 +264,7 @@ impl<'a> Dispatch<'a> {
 impl Drop for Dispatch<'_> {
     fn drop(&mut self) {
         let shared = self.shared;
-        while let Some(cpu) = self.policy.changed() {
-            self.post(cpu);
-        }
+        self.post_changes();
         let State {
             policy, waiters, ..
         } = &mut **self;

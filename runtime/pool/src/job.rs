@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use coreloom_abi::{Error, Loop, Result};
 
 use crate::board::Board;
-use crate::policy::{JobId, Terms};
+use crate::lease::Lease;
+use crate::policy::{Cut, JobId, Split, Terms};
 use crate::sync::{AtomicBool, AtomicUsize, UnsafeCell, unpoisoned};
 use crate::{Tenant, Worker};
 
@@ -50,6 +51,7 @@ pub(crate) struct Running {
 /// can always read it; only a claim on the board lets it touch the job.
 pub(crate) struct Slot {
     pub board: Board,
+    pub lease: Lease,
     /// Shared by those who hold a claim. Exclusive to the opener, between steps.
     pub running: UnsafeCell<Option<Running>>,
     /// Blocks are skipped from now on.
@@ -68,6 +70,7 @@ impl Slot {
     pub fn new(workers: usize) -> Self {
         Self {
             board: Board::new(workers),
+            lease: Lease::default(),
             running: UnsafeCell::default(),
             stopped: AtomicBool::new(false),
             want: AtomicUsize::new(0),
@@ -87,6 +90,22 @@ impl Slot {
         unpoisoned(self.fault.lock()).get_or_insert(fault);
         self.stopped.store(true, Relaxed);
         None
+    }
+
+    /// Publishes a step for the present crew. Only the opener calls this.
+    pub fn open(&self, split: &Split) {
+        let (cut, paces) = Cut::of(split, self.crew.load(Relaxed), self.lead_tier.load(Relaxed));
+        self.board.open(cut, paces);
+    }
+
+    /// Empties the slot.
+    ///
+    /// # Safety
+    /// The caller must be the opener.
+    pub unsafe fn take_running(&self) -> Running {
+        // SAFETY: no step is open, so nobody holds a claim.
+        let running = self.running.with_mut(|cell| unsafe { (*cell).take() });
+        running.expect("a slot with an opener has a job")
     }
 
     /// Why the job was stopped.

@@ -22,6 +22,7 @@ mod board;
 mod caller;
 mod dispatch;
 mod job;
+mod lease;
 mod loops;
 #[cfg(all(test, feature = "loom"))]
 mod models;
@@ -29,6 +30,7 @@ pub mod os;
 pub mod policy;
 mod pool;
 mod seat;
+mod series;
 mod shift;
 mod sync;
 mod tenant;

@@ -1,18 +1,15 @@
-//! The application's own parallel loops, as jobs of one step that borrow from the caller.
+//! The application's own parallel loops, and which of them are not worth a job.
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::panic::resume_unwind;
-use std::sync::Mutex;
 use std::time::Duration;
 
-use coreloom_abi::{Error, Loop, Result};
+use coreloom_abi::{CpuId, Error, Loop, Result};
 
-use crate::caller::{self, Launch};
 use crate::policy::{Nanos, SPIN_IDLE, Split, Team, Terms};
-use crate::sync::unpoisoned;
+use crate::series::{self, Body, Circumstances};
 use crate::tenant::{Visit, Welcome};
-use crate::{Job, Outcome, Signal, Tenant, Worker, os};
+use crate::{Tenant, caller, os};
 
 /// About what one unit of a loop costs. Within a factor of two or three is good enough.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -47,25 +44,43 @@ impl From<Duration> for Cost {
     }
 }
 
-type Body<'a> = dyn Fn(Range<usize>) + Sync + 'a;
+/// A loop that cost next to nothing, and all that let its caller run it.
+#[derive(Clone, Copy)]
+struct Trivial {
+    units: usize,
+    cost: Cost,
+    layout: u64,
+    here: Option<CpuId>,
+    process: os::Process,
+}
+
+thread_local! {
+    /// The last trivial loop that this thread ran itself, as one block. Deciding so anew could
+    /// cost more than the loop. The thread's mask is not read again while it stays on its CPU.
+    static LAST_TRIVIAL: Cell<Option<Trivial>> = const { Cell::new(None) };
+}
 
 /// A loop returns when all of its blocks have run. If one panics, those not yet begun are
 /// skipped and the panic goes on in the caller. A block may start loops and run models.
 impl Tenant {
     /// Calls `body` on blocks that cover `0..units`, sized by the tenant's splitter.
+    #[inline]
     pub fn parallel_for(
         &self,
         units: usize,
         cost: impl Into<Cost>,
         body: impl Fn(Range<usize>) + Sync,
     ) -> Result<()> {
-        self.pool().check_process()?;
-        let (cost, (flops_per_ns, _)) = (cost.into(), Team::rates(&self.pool().shared().machine));
-        let total = |each: f64| (each * units as f64) as u64;
-        // No cost at all is a known one here, where for a device it is an unknown one.
-        let flops = total(cost.flops + cost.nanos * flops_per_ns).max(1);
-        let split = self.split(0, &Loop::new(units, flops, total(cost.bytes)))?;
-        self.run_loop(split, &body)
+        let (cost, here) = (cost.into(), os::current_cpu());
+        let is_repeat = LAST_TRIVIAL.get().is_some_and(|last| {
+            let is_same_place = last.layout == self.serial() && last.here == here;
+            last.units == units && last.cost == cost && is_same_place && !last.process.has_forked()
+        });
+        if !is_repeat {
+            return self.split_and_run(units, cost, &body);
+        }
+        body(0..units);
+        Ok(())
     }
 
     /// Calls `body` on [`Tenant::block_count`] blocks of `block` units. The last may be shorter.
@@ -78,8 +93,7 @@ impl Tenant {
         if block == 0 {
             return Err(Error::invalid_input("a block must have at least one unit"));
         }
-        self.pool().check_process()?;
-        self.run_loop(Split::fixed(units, block), &body)
+        self.run_blocks(units, block, &body)
     }
 
     /// How many blocks [`Tenant::parallel_for_blocks`] makes. Number `n` starts at `n * block`.
@@ -132,42 +146,65 @@ impl Tenant {
         self.parallel_for(count, cost, body)
     }
 
-    fn run_loop(&self, mut split: Split, body: &Body<'_>) -> Result<()> {
+    fn split_and_run(&self, units: usize, cost: Cost, body: &Body<'_>) -> Result<()> {
+        self.pool().check_process()?;
+        let (layout, machine) = (self.serial(), &self.pool().shared().machine);
+        let total = |each: f64| (each * units as f64) as u64;
+        // No cost at all is a known one here, where for a device it is an unknown one.
+        let flops = total(cost.flops + cost.nanos * Team::rates(machine).0).max(1);
+        let split = self.split(0, &Loop::new(units, flops, total(cost.bytes)))?;
+        let here = os::current_cpu();
+        let ran_inline = self.run_loop(split, here, body);
+        if ran_inline && split.is_trivial && units <= split.longest_block(0) {
+            let process = os::Process::current();
+            LAST_TRIVIAL.set(Some(Trivial {
+                units,
+                cost,
+                layout,
+                here,
+                process,
+            }));
+        }
+        Ok(())
+    }
+
+    fn run_blocks(&self, units: usize, block: usize, body: &Body<'_>) -> Result<()> {
+        self.pool().check_process()?;
+        self.run_loop(Split::fixed(units, block), os::current_cpu(), body);
+        Ok(())
+    }
+
+    /// True if the caller ran the loop without a job.
+    #[inline(always)]
+    fn run_loop(&self, mut split: Split, here: Option<CpuId>, body: &Body<'_>) -> bool {
         if split.units == 0 {
-            return Ok(());
+            return false;
         }
         // One brief loop is not worth waking a worker for, but a run of them is.
         if split.is_brief && !split.is_trivial && split.width > 1 && self.is_in_a_run() {
             split.is_brief = false;
         }
-        let visit = self.visit(0, os::current_cpu());
+        let layout = self.serial();
+        let visit = self.visit(0, here);
         if self.may_run_inline(&split, visit) {
-            self.observe();
+            self.note_cpu(here);
             let (block, mut start) = (split.longest_block(0), 0);
             while start < split.units {
                 let end = split.units.min(start.saturating_add(block));
                 body(std::mem::replace(&mut start, end)..end);
             }
-            return Ok(());
+            return true;
         }
         let mut terms = Terms::new(visit.priority, None, 0);
         terms.kind = caller::next_loop();
-        let (signal, fault) = (Signal::for_this_thread(), Mutex::new(None));
-        let job = Box::new(Borrowed {
-            // SAFETY: the wait below ends only when the job has finished, and cannot unwind.
-            body: unsafe { std::mem::transmute::<&Body<'_>, &'static Body<'static>>(body) },
-            fault: &raw const fault,
-            signal: signal.clone(),
-        });
-        let launch = Launch {
-            tenant: self,
-            job,
-            terms,
-            first: Some(split),
+        let circumstances = Circumstances {
+            layout,
+            here,
+            kind: terms.kind,
+            is_welcome: visit.welcome != Welcome::Nowhere,
         };
-        caller::wait(self.pool().shared(), Some(launch), &signal, None);
-        let fault = unpoisoned(fault.into_inner());
-        fault.map_or(Ok(()), |payload| resume_unwind(payload))
+        series::run(self, terms, circumstances, split, body);
+        false
     }
 
     /// Whether this thread's last brief loop was so recent that a worker would still be awake.
@@ -182,6 +219,7 @@ impl Tenant {
 
     /// A brief loop need not queue. Nor need a single block, which gains nothing from the workers
     /// and could not be preempted, if nobody else wants this CPU.
+    #[inline(always)]
     fn may_run_inline(&self, split: &Split, visit: Visit) -> bool {
         let shared = self.pool().shared();
         let is_uncontended =
@@ -195,38 +233,6 @@ impl Tenant {
                 split.is_brief || (split.is_one_block(worker.tier) && is_free())
             }
         }
-    }
-}
-
-/// Both pointers are to the caller's stack, and the caller waits until the signal is set.
-struct Borrowed {
-    body: *const Body<'static>,
-    fault: *const Mutex<Option<Box<dyn std::any::Any + Send>>>,
-    signal: Signal,
-}
-
-// SAFETY: what the pointers lead to is `Sync`, and only shared.
-unsafe impl Send for Borrowed {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Borrowed {}
-
-impl Job for Borrowed {
-    fn next(&mut self) -> Result<Option<Loop>> {
-        Ok(None)
-    }
-
-    fn run(&self, units: Range<usize>, _: &Worker) -> Result<()> {
-        // SAFETY: the signal is not set yet.
-        unsafe { (*self.body)(units) };
-        Ok(())
-    }
-
-    fn finish(self: Box<Self>, outcome: Outcome) {
-        if let Outcome::Panicked(payload) = outcome {
-            // SAFETY: as above.
-            *unpoisoned(unsafe { &*self.fault }.lock()) = Some(payload);
-        }
-        self.signal.set();
     }
 }
 

@@ -154,6 +154,26 @@ fn a_late_worker_claims_nothing_of_the_next_job_in_its_slot() {
 }
 
 #[test]
+fn a_paused_loop_is_resumed_or_ended_but_not_both() {
+    check(2, || {
+        let tenant = tenant(2, true);
+        let other = tenant.clone();
+        let rival = loom::thread::spawn(move || {
+            let (job, done) = steps(&[1]);
+            other.submit(job, Terms::default());
+            other.pool().wait(&done, None);
+        });
+        for _ in 0..2 {
+            let cells = Cells::new(2);
+            (tenant.parallel_for_blocks(2, 1, |units| cells.mark(units))).unwrap();
+            cells.assert_each_ran_once();
+        }
+        rival.join().unwrap();
+        shut_down_in_one_way(tenant);
+    });
+}
+
+#[test]
 fn a_guest_hands_its_seat_back_to_a_more_urgent_job() {
     check(2, || {
         let tenant = tenant(1, true);

@@ -31,6 +31,7 @@ impl Process {
     }
 
     /// Whether this code runs in a child that was forked since. It takes no lock and no call.
+    #[inline]
     pub fn has_forked(self) -> bool {
         FORKS.load(Relaxed) != self.0
     }
@@ -111,11 +112,12 @@ mod system {
     }
 
     /// The CPU that the calling thread is on. It is read without entering the kernel.
+    #[inline]
     pub fn current_cpu() -> Option<CpuId> {
         // SAFETY: the call has no arguments.
-        u32::try_from(unsafe { libc::sched_getcpu() })
-            .ok()
-            .map(CpuId)
+        let id = u32::try_from(unsafe { libc::sched_getcpu() }).ok();
+        // loom must see the same in every execution.
+        id.filter(|_| !crate::sync::MODELLED).map(CpuId)
     }
 
     /// How many CPUs there are, offline ones included.

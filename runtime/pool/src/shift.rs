@@ -11,7 +11,7 @@ use crate::board::Step;
 use crate::caller::{self, Signal};
 use crate::dispatch::Shared;
 use crate::job::{Running, Slot};
-use crate::policy::{Cut, Nanos, SPIN_IDLE, SPIN_IN_JOB, Split};
+use crate::policy::{JobId, Nanos, SPIN_IDLE, SPIN_IN_JOB, Split};
 use crate::sync::{AtomicU64, Spin, fence, thread};
 use crate::{Outcome, Worker, os};
 
@@ -118,7 +118,9 @@ impl<'a> Shift<'a> {
         while !self.is_over() {
             let sequence = board.sequence();
             let is_new = swept != Some(sequence);
-            if !is_new && spin.pause(self.shared.clock) {
+            let is_abandoned =
+                |spin: &Spin| spin.has_lasted(SPIN_IDLE) && self.slot.lease.is_paused();
+            if !is_new && spin.pause(self.shared.clock) && !is_abandoned(&spin) {
                 continue;
             }
             let has_run = match board.read(sequence, self.worker.tier) {
@@ -136,14 +138,15 @@ impl<'a> Shift<'a> {
 
     /// Runs the caller's share of its own loop, and reports that last if it can. Whoever does
     /// ends the job under the lock, and all that this touches is in the caller's cache.
-    pub fn lead(&mut self) {
+    /// True if the loop is done and `job` is paused instead.
+    pub fn lead(&mut self, job: JobId) -> bool {
         let board = &self.slot.board;
         let sequence = board.sequence();
         let Some(step) = board.read(sequence, self.worker.tier) else {
-            return;
+            return false;
         };
         let Some(own) = self.drain(&step, 0, 0) else {
-            return;
+            return false;
         };
         self.sweep(&step, sequence, 0);
         let mut spin = Spin::new(HOLD_BACK);
@@ -153,8 +156,12 @@ impl<'a> Shift<'a> {
             && spin.pause(self.shared.clock)
         {}
         if board.report(&step.cut, 0, own) {
+            if !self.slot.stopped.load(Relaxed) && self.slot.lease.pause(job) {
+                return true;
+            }
             self.advance();
         }
+        false
     }
 
     /// Runs blocks from each shard in turn. True if there were any.
@@ -265,9 +272,7 @@ impl<'a> Shift<'a> {
             }
         };
         widen_if_needed();
-        let (crew, lead_tier) = (slot.crew.load(Relaxed), slot.lead_tier.load(Relaxed));
-        let (cut, paces) = Cut::of(&split, crew, lead_tier);
-        slot.board.open(cut, paces);
+        slot.open(&split);
         // Pairs with the fence in `rest`: it sees this step, or we see that it has gone.
         fence(SeqCst);
         widen_if_needed();
@@ -305,13 +310,9 @@ impl<'a> Shift<'a> {
 
     fn end(&mut self, outcome: Outcome, now: Nanos) {
         // SAFETY: we are still the opener.
-        let running = self.slot.running.with_mut(|cell| unsafe { (*cell).take() });
-        let running = running.expect("a slot with an opener has a job");
+        let running = unsafe { self.slot.take_running() };
         running.tenant.remember_width(running.widest);
-        let mut dispatch = self.shared.lock_at(now);
-        (dispatch.policy).charge(running.id, self.slot.board.take_bill(), now);
-        dispatch.policy.finish(running.id, now);
-        drop(dispatch);
+        self.shared.lock_at(now).finish(running.id);
         // The hook has reported the panic, and there is nobody left to hand it to.
         _ = catch_unwind(AssertUnwindSafe(|| running.job.finish(outcome)));
     }

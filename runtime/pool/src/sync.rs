@@ -27,6 +27,10 @@ mod backend {
     pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
     impl<T> UnsafeCell<T> {
+        pub fn new(value: T) -> Self {
+            Self(value.into())
+        }
+
         pub fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
             read(self.0.get())
         }
@@ -91,6 +95,7 @@ impl Clock {
 pub(crate) struct Spin {
     limit: Nanos,
     rounds: u32,
+    elapsed: Nanos,
     /// When it first read the clock, and when it next offers its CPU.
     times: Option<(Nanos, Nanos)>,
 }
@@ -103,8 +108,14 @@ impl Spin {
         Self {
             limit,
             rounds: 0,
+            elapsed: 0,
             times: None,
         }
+    }
+
+    /// Whether it had gone on for `time` when it last read the clock.
+    pub fn has_lasted(&self, time: Nanos) -> bool {
+        self.elapsed >= time
     }
 
     /// Pauses for a moment, or says that the time is up.
@@ -119,7 +130,8 @@ impl Spin {
         }
         let now = clock.now();
         let (start, offer) = self.times.get_or_insert((now, now + Self::YIELD_EVERY));
-        if now - *start >= self.limit {
+        self.elapsed = now - *start;
+        if self.elapsed >= self.limit {
             return false;
         }
         if now >= *offer {

@@ -55,7 +55,7 @@ struct Account {
     pool: Pool,
     id: TenantId,
     placed: Mutex<Arc<Placed>>,
-    /// Names `placed` in the caches of threads. No two layouts in the process share one.
+    /// Names `placed` in the caches of threads.
     serial: AtomicU64,
     gives_way: AtomicBool,
     last_width: AtomicUsize,
@@ -199,21 +199,33 @@ impl Tenant {
 
     pub fn forget_cpus_seen(&self) {
         self.0.seen.iter().for_each(|word| word.store(0, Relaxed));
+        // A thread that repeats a cheap loop notes its CPU once for each serial number.
+        self.0.serial.store(new_serial(), Release);
     }
 
     /// Notes the CPU that this thread is on, and says whether the tenant gives way.
     pub fn observe(&self) -> bool {
-        if let Some(CpuId(id)) = os::current_cpu()
+        self.note_cpu(os::current_cpu());
+        self.0.gives_way.load(Relaxed)
+    }
+
+    pub(crate) fn note_cpu(&self, cpu: Option<CpuId>) {
+        if let Some(CpuId(id)) = cpu
             && let Some(word) = self.0.seen.get(id as usize / 64)
             && word.load(Relaxed) >> (id % 64) & 1 == 0
         {
             word.fetch_or(1 << (id % 64), Relaxed);
         }
-        self.0.gives_way.load(Relaxed)
     }
 
     pub(crate) fn id(&self) -> TenantId {
         self.0.id
+    }
+
+    /// Changes with its layout. No two layouts in the process share one.
+    #[inline]
+    pub(crate) fn serial(&self) -> u64 {
+        self.0.serial.load(Acquire)
     }
 
     fn launch(&self, job: Box<dyn Job>, terms: Terms) -> Launch<'_> {
@@ -252,7 +264,7 @@ impl Tenant {
 
     /// The splitter's answer for a loop on one of the streams.
     pub(crate) fn split(&self, stream: usize, work: &Loop) -> Result<Split> {
-        let key = ((self.0.serial.load(Acquire), stream), *work);
+        let key = ((self.serial(), stream), *work);
         let parts = [
             key.0.0,
             stream as u64,
@@ -283,20 +295,26 @@ impl Tenant {
     }
 
     /// How this thread, which is on the CPU `here`, is received on one of the streams.
+    #[inline]
     pub(crate) fn visit(&self, stream: usize, here: Option<CpuId>) -> Visit {
-        let key = ((self.0.serial.load(Acquire), stream), here, os::epoch());
+        let key = ((self.serial(), stream), here, os::epoch());
         match VISIT.get() {
             Some((known, visit)) if known == key => visit,
             _ => {
-                let placed = self.placed();
-                let visit = Visit {
-                    welcome: placed.welcome(self.pool(), stream, here),
-                    priority: placed.layout.priority,
-                    has_quota: placed.limits.slots.is_some(),
-                };
+                let visit = self.first_visit(stream, here);
                 VISIT.set(Some((key, visit)));
                 visit
             }
+        }
+    }
+
+    #[cold]
+    fn first_visit(&self, stream: usize, here: Option<CpuId>) -> Visit {
+        let placed = self.placed();
+        Visit {
+            welcome: placed.welcome(self.pool(), stream, here),
+            priority: placed.layout.priority,
+            has_quota: placed.limits.slots.is_some(),
         }
     }
 }

@@ -9,15 +9,14 @@ use anyhow::{Result, bail};
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let figures = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["coreloom"] => loops::coreloom()?,
-        ["rayon"] => loops::rayon(),
-        ["rayon-inside"] => loops::rayon_inside(),
+        ["rayon"] => loops::rayon()?,
+        ["rayon-inside"] => loops::rayon_inside()?,
         ["openmp", library, blocks] => loops::openmp(library, blocks)?,
-        ["requests"] => requests::measure()?,
+        ["requests"] => println!("{}", serde_json::to_string(&requests::measure()?)?),
         _ => bail!("this is started by `cargo xtask compare`"),
-    };
-    println!("{}", serde_json::to_string(&figures)?);
+    }
     Ok(())
 }
 
@@ -36,7 +35,7 @@ fn microseconds(mut call: impl FnMut()) -> f64 {
     while burst(calls) < Duration::from_millis(1) {
         calls *= 2;
     }
-    let mut times: Vec<Duration> = (0..15).map(|_| burst(calls)).collect();
+    let mut times: Vec<Duration> = (0..5).map(|_| burst(calls)).collect();
     times.sort();
     times[times.len() / 2].as_secs_f64() * 1e6 / f64::from(calls)
 }

@@ -4,14 +4,19 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, anyhow};
+use serde_json::Value;
 
 use super::Args;
 use super::rounds::{alternate, geometric_mean, median, ratios};
 use crate::engines::Engines;
+use crate::engines::child::Child;
 use crate::process;
 
 /// Each row's name and value.
 type Figures = Vec<(String, f64)>;
+
+/// A turn at one loop takes milliseconds, so it gets this many for each of `--rounds`.
+const ROUNDS_EACH: usize = 3;
 
 pub fn loops(args: &Args, _: &Engines) -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -26,21 +31,31 @@ pub fn loops(args: &Args, _: &Engines) -> Result<()> {
         entrants.extend(["true", "false"].map(|pin| (vec!["openmp", &library, blocks], pin)));
     }
     for cpus in args.machines(false)? {
-        let results = alternate(entrants.len(), args.rounds.into(), |index, _| {
-            let (words, pin) = &entrants[index];
-            measure(
-                Command::new(&program).args(words).env("OMP_PROC_BIND", pin),
-                &cpus,
-            )
-        })?;
+        let start = |(words, pin): &(Vec<&str>, &str)| {
+            let mut command = Command::new(&program);
+            command.args(words).env("OMP_PROC_BIND", pin);
+            Child::start(words[0], command, &cpus)
+        };
+        let mut children: Vec<Child> = entrants.iter().map(start).collect::<Result<_>>()?;
+        let names: Vec<String> = children[0].ask_for("rows", &Value::Null)?;
+        let mut rows = Vec::new();
+        for (row, name) in names.into_iter().enumerate() {
+            let rounds = ROUNDS_EACH * usize::from(args.rounds);
+            let times = alternate(children.len(), rounds, |index, _| {
+                let time = children[index].ask_for("microseconds", &row.into())?;
+                children[index].wait_until_asleep()?;
+                Ok(time)
+            })?;
+            rows.push((name, times));
+        }
         println!("\nParallel loops on {} cores, in µs", cpus.len());
-        print_loops(&results);
+        print_loops(&rows);
     }
     Ok(())
 }
 
-/// `results` has our rounds, rayon's from outside and inside, and those of each setting of OpenMP.
-fn print_loops(results: &[Vec<Figures>]) {
+/// A row has our rounds, rayon's from outside and inside, and those of each setting of OpenMP.
+fn print_loops(rows: &[(String, Vec<Vec<f64>>)]) {
     let heading = [
         "coreloom", "rayon", "inside", "OpenMP", "/rayon", "/inside", "/OpenMP",
     ];
@@ -49,16 +64,16 @@ fn print_loops(results: &[Vec<Figures>]) {
         "loop",
         heading.map(|it| format!("{it:>10}")).concat()
     );
-    let cells = |values: &[f64]| String::from_iter(values.iter().map(|it| format!("{it:10.2}")));
+    let cells = |values: &[f64]| String::from_iter(values.iter().map(|it| format!("{it:10.3}")));
     let mut table = Vec::new();
-    for (row, (name, _)) in results[0][0].iter().enumerate() {
-        let times = |rounds: &Vec<Figures>| Vec::from_iter(rounds.iter().map(|it| it[row].1));
-        let [ours, rayon, inside] = [0, 1, 2].map(|entrant| times(&results[entrant]));
-        let settings = results[3..].iter().map(times);
-        let openmp = settings.min_by(|a, b| median(a).total_cmp(&median(b)));
+    for (name, times) in rows {
+        let ([ours, rayon, inside], settings) = times.split_first_chunk().expect("three entrants");
+        let openmp = settings
+            .iter()
+            .min_by(|a, b| median(a).total_cmp(&median(b)));
         let openmp = openmp.expect("OpenMP has settings");
-        let against = [&rayon, &inside, &openmp].map(|peer| median(&ratios(&ours, peer)));
-        let medians = [ours, rayon, inside, openmp].map(|times| median(&times));
+        let against = [rayon, inside, openmp].map(|peer| median(&ratios(ours, peer)));
+        let medians = [ours, rayon, inside, openmp].map(|times| median(times));
         println!("{name:32}{}{}", cells(&medians), cells(&against));
         table.push(against);
     }

@@ -56,7 +56,11 @@ impl Split {
         Self {
             units,
             grain: block.max(1),
-            width: units.div_ceil(block.max(1)).max(1),
+            width: if units <= block {
+                1
+            } else {
+                units.div_ceil(block.max(1))
+            },
             paces: [Pace::ONE_BY_ONE; TIERS],
             is_brief: false,
             is_trivial: false,
