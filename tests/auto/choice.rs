@@ -1,61 +1,14 @@
 //! Which candidate the plan chooses, and why the others lose.
 
+use coreloom::ConfigError;
 use coreloom::config::{ModelConfig, Priority};
-use coreloom::{ConfigError, Plan};
-use coreloom_abi::import::Library;
-use coreloom_abi::{
-    Device, EngineDevice, Error, Link, OnnxModel, Plugin, Refusal, Result, Session, Setting, entry,
-};
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{GPU_THEN_CPU, Rig, ask, device, devices, settle};
+use super::{GPU_THEN_CPU, Rig, adapters, ask, device, devices, settle};
 use crate::support::assert_mentions;
 
-/// An accelerator that takes everything, and can only be planned for.
-#[derive(Deserialize)]
-struct Card {
-    flops: f64,
-}
-
-impl Plugin for Card {
-    const NAME: &str = "Card";
-    const SUMMARY: &str = "";
-}
-
-impl Device for Card {
-    fn query(&self, _: OnnxModel) -> Result<Vec<Refusal>> {
-        Ok(Vec::new())
-    }
-
-    fn estimate(&self, _: OnnxModel) -> Result<u64> {
-        Ok(0)
-    }
-
-    fn link(&self) -> Option<Link> {
-        Some(Link {
-            flops_per_second: self.flops,
-            bytes_per_second: 1e10,
-            latency_seconds: 1e-5,
-        })
-    }
-}
-
-impl EngineDevice for Card {
-    fn compile(&self, _: OnnxModel, _: &Setting) -> Result<Box<dyn Session>> {
-        Err(Error::new("it cannot compile"))
-    }
-}
-
 fn try_plan(devices: &str, models: &[(&str, &str)]) -> Result<Value, ConfigError> {
-    let rig = Rig::new();
-    let (config, mut setup) = (rig.config(devices, models), rig.setup.clone());
-    // SAFETY: it was made by the ABI's macro, in this program.
-    let card = unsafe { Library::new(entry!(Card: engine)) };
-    setup.plugins.linked.push(card.unwrap());
-    let (environment, topology) = (setup.environment.unwrap(), setup.topology.unwrap());
-    let plan = Plan::new(&config, &setup.plugins, &environment, &topology)?;
-    Ok(plan.to_json()["models"].take())
+    adapters::try_plan(devices, models, false)
 }
 
 fn plan(devices: &str, fields: &str) -> Value {

@@ -34,26 +34,12 @@ fn bench_goes_on_while_the_device_compiles() {
 }
 
 #[test]
-fn simulate_says_what_it_leaves_out() {
-    let args = [
-        "simulate",
-        "host.ron",
-        "--seconds",
-        "0.01",
-        "--format",
-        "json",
-    ];
-    let finished = folder(AN_HOUR, GPU_THEN_CPU).coreloom(&args);
-    assert_mentions(&finished.stderr, &["once it has moved to \"gpu\""]);
-    assert_eq!(
-        finished.json()["models"]["a"]["execution_devices"],
-        json!(["gpu"])
-    );
-    let cumulative = folder("", &format!("{GPU_THEN_CPU}, hint: CumulativeThroughput"));
-    assert_mentions(
-        &cumulative.coreloom(&args).failure(),
-        &["CumulativeThroughput"],
-    );
+fn run_says_which_devices_computed() {
+    let args = ["run", "host.ron"];
+    for (fields, devices) in [(GPU_THEN_CPU, "cpu"), (r#"run_on: Only("gpu")"#, "gpu")] {
+        let printed = folder("", fields).coreloom(&args).stdout;
+        assert_mentions(&printed, &[&format!("computed on {devices}")]);
+    }
 }
 
 #[test]

@@ -85,6 +85,23 @@ fn a_stuck_device_is_left_behind_and_keeps_no_cpu_from_other_models() {
 }
 
 #[test]
+fn the_last_candidate_times_out_too_and_is_tried_again() {
+    let fields = r#"run_on: Auto(["gpu"]), auto: (stuck_ms: 500, try_again_ms: 10)"#;
+    let (_, model) = Rig::new().start(&device("gpu", "fault: Hang(after: 1)"), fields);
+    eventually(|| model.run(ask(1)).is_ok());
+    assert_mentions(&model.run(ask(1)).unwrap_err().to_string(), &["stuck"]);
+    eventually(|| model.run(ask(1)).is_ok());
+}
+
+#[test]
+fn a_last_candidate_that_does_nothing_but_fail_is_compiled_anew() {
+    let fields = r#"run_on: Auto(["gpu"]), auto: (try_again_ms: 10)"#;
+    let (_, model) = Rig::new().start(&device("gpu", "fault: Fail(after: 1)"), fields);
+    assert!(model.run(ask(1)).is_ok() && model.run(ask(1)).is_err());
+    eventually(|| model.run(ask(1)).is_ok());
+}
+
+#[test]
 fn a_device_that_hangs_in_its_check_never_serves() {
     let fields = format!("{GPU_THEN_CPU}, auto: (stuck_ms: 50, try_again_ms: 3600000)");
     let (_, model) = Rig::new().start(&device("gpu", "fault: Hang(after: 0)"), &fields);

@@ -1,10 +1,13 @@
 //! `run_on: Auto`, on simulated devices. No test depends on how long anything takes: a device that
 //! must not be ready compiles for an hour.
 
+mod adapters;
 mod choice;
 mod command;
+mod context;
 mod faults;
 mod replicas;
+mod simulation;
 mod switch;
 
 use std::time::{Duration, Instant};

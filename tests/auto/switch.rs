@@ -55,10 +55,12 @@ fn no_request_is_lost_in_the_switch_and_the_cpus_copy_is_freed() {
 
 #[test]
 fn the_optimal_number_follows_the_device_the_batch_and_the_cap() {
-    let (rig, gpu) = (Rig::new(), device("gpu", "concurrency: 2"));
+    let (rig, gpu) = (Rig::new(), device("gpu", "concurrency: 2, best_batch: 4"));
     for (fields, optimal) in [
         ("", 2),
-        ("batch: (max: 8)", 16),
+        ("streams: 1", 1),
+        ("batch: (max: 3)", 6),
+        ("batch: (max: 8)", 8),
         ("batch: (max: 8), requests: 5", 5),
     ] {
         let (_, model) = rig.start(&gpu, &format!("{GPU_THEN_CPU}, hint: Throughput, {fields}"));
@@ -69,6 +71,32 @@ fn the_optimal_number_follows_the_device_the_batch_and_the_cap() {
             assert_eq!(request.wait().unwrap().devices(), ["gpu"]);
         }
     }
+}
+
+#[test]
+fn before_the_switch_the_optimal_number_is_enough_for_the_device_too() {
+    for slow in ["open_ms: 3600000", AN_HOUR] {
+        let gpu = device("gpu", &format!("{slow}, concurrency: 16, best_batch: 4"));
+        for (fields, optimal) in [
+            ("", 1),
+            ("hint: Throughput", 16),
+            ("hint: Throughput, batch: (max: 8)", 64),
+            ("hint: Throughput, batch: (max: 8), requests: 20", 20),
+        ] {
+            let (_, model) = Rig::new().start(&gpu, &format!("{GPU_THEN_CPU}, {fields}"));
+            assert!(!model.wait_until_ready(Duration::from_millis(20)).unwrap());
+            assert_eq!(model.properties().unwrap().optimal_requests, optimal);
+        }
+    }
+}
+
+#[test]
+fn an_engine_takes_more_runs_at_once_than_the_cpu_has_streams() {
+    let gpu = device("gpu", "concurrency: 9, fault: Hang(after: 0)");
+    let (_, model) = Rig::new().start(&gpu, r#"run_on: Only("gpu"), hint: Throughput"#);
+    let _requests = [0; 10].map(|id| model.submit(ask(id)).unwrap());
+    let statistics = model.statistics().unwrap();
+    assert_eq!((statistics.running, statistics.queued), (9, 1));
 }
 
 #[test]

@@ -8,7 +8,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use coreloom_abi::{
-    Device, EngineDevice, Error, OnnxModel, Plugin, Refusal, Result, Session, Setting, StepDevice,
+    Adapter, Datasheet, Device, EngineDevice, Error, OnnxModel, Plugin, Refusal, Result, Session,
+    Setting, StepDevice,
 };
 use coreloom_cpu::Cpu;
 use serde::Deserialize;
@@ -19,9 +20,12 @@ const DAY_MS: f64 = 24.0 * 3600.0 * 1000.0;
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Simulated {
+    open_ms: f64,
     compile_ms: f64,
     run_ms: f64,
+    upload_ms: f64,
     concurrency: Option<NonZeroUsize>,
+    best_batch: Option<NonZeroUsize>,
     fault: Option<Fault>,
 }
 
@@ -40,13 +44,21 @@ impl Plugin for Simulated {
     const NAME: &str = "Simulated";
     const SUMMARY: &str = "an accelerator that is not there, for tests and trials";
     const OPTIONS: &str = "\
+open_ms: the time that finding its adapter takes; 0 by default
 compile_ms: the least time that compiling takes; 0 by default
 run_ms: the least time that a run takes; 0 by default
-concurrency: how many runs it takes at once; 1 by default
+upload_ms: what a run takes more unless all its inputs are on the device; 0 by default
+concurrency: how many runs it takes at once under Throughput; 1 by default
+best_batch: the rows beyond which a batch gains nothing; no limit by default
 fault: Absent, Compile, Fail(after: runs), Hang(after: runs) or Wrong(by: amount)";
 
     fn open(&mut self, _: &Path) -> Result<()> {
-        for (name, ms) in [("compile_ms", self.compile_ms), ("run_ms", self.run_ms)] {
+        for (name, ms) in [
+            ("open_ms", self.open_ms),
+            ("compile_ms", self.compile_ms),
+            ("run_ms", self.run_ms),
+            ("upload_ms", self.upload_ms),
+        ] {
             if !(0.0..=DAY_MS).contains(&ms) {
                 let message = format!("`{name}` is {ms}, which is not a time from 0 to a day");
                 return Err(Error::new(message));
@@ -59,14 +71,47 @@ fault: Absent, Compile, Fail(after: runs), Hang(after: runs) or Wrong(by: amount
 /// It declares no link, so `Auto([])` never takes it for an accelerator.
 impl Device for Simulated {
     fn query(&self, model: OnnxModel) -> Result<Vec<Refusal>> {
-        match self.fault {
-            Some(Fault::Absent) => Err(Error::new("there is no adapter, as its `fault` says")),
-            _ => Cpu::default().query(model),
-        }
+        // It is absent on every machine, and so also in a plan that opens no device.
+        self.adapter()?;
+        Cpu::default().query(model)
     }
 
     fn estimate(&self, model: OnnxModel) -> Result<u64> {
         Cpu::default().estimate(model)
+    }
+
+    fn datasheet(&self) -> Datasheet {
+        let mut sheet = Datasheet::default();
+        sheet.streams = Some(1..=self.concurrency());
+        sheet.best_batch = self.best_batch.map(NonZeroUsize::get);
+        sheet.open_time = time(self.open_ms);
+        sheet.compile_time = time(self.compile_ms);
+        sheet.run_time = time(self.run_ms + self.upload_ms);
+        sheet.fault = self.fault.and_then(|fault| match fault {
+            Fault::Absent => None,
+            Fault::Compile => Some(coreloom_abi::Fault::Compile),
+            Fault::Fail { after } => Some(coreloom_abi::Fault::Fail { after }),
+            Fault::Hang { after } => Some(coreloom_abi::Fault::Hang { after }),
+            Fault::Wrong { by } => (by != 0.0).then_some(coreloom_abi::Fault::Wrong),
+        });
+        sheet
+    }
+
+    fn probe(&self) -> Result<Adapter> {
+        taking(self.open_ms, || self.adapter())
+    }
+}
+
+impl Simulated {
+    fn adapter(&self) -> Result<Adapter> {
+        match self.fault {
+            Some(Fault::Absent) => Err(Error::new("there is no adapter, as its `fault` says")),
+            _ => Ok(Adapter::default()),
+        }
+    }
+
+    fn concurrency(&self) -> usize {
+        self.concurrency.map_or(1, NonZeroUsize::get)
     }
 }
 
@@ -80,10 +125,14 @@ impl EngineDevice for Simulated {
     }
 }
 
+fn time(ms: f64) -> Duration {
+    Duration::from_secs_f64(ms / 1e3)
+}
+
 /// Does `work`, and sleeps for what is left of `ms`.
 fn taking<T>(ms: f64, work: impl FnOnce() -> T) -> T {
     let (start, result) = (Instant::now(), work());
-    std::thread::sleep(Duration::from_secs_f64(ms / 1e3).saturating_sub(start.elapsed()));
+    std::thread::sleep(time(ms).saturating_sub(start.elapsed()));
     result
 }
 

@@ -1,10 +1,10 @@
 //! A compiled model, which runs its steps one after another on the thread that enters it.
 
-use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use coreloom_abi::{Error, Program, Progress, Result, Run, Session, Tensor};
+use coreloom_abi::{Error, Program, Progress, Result, Run, Session, Tensor, Upload};
 
 use crate::{Fault, Simulated, taking};
 
@@ -25,9 +25,21 @@ impl Loaded {
         }
     }
 
-    fn compute(&self, inputs: &[Tensor<'_>]) -> Result<Vec<Tensor<'static>>> {
+    /// Computes from the device's own copies of the inputs, where it has them.
+    fn answer(&self, run: &Run) -> Result<Vec<Tensor<'static>>> {
+        let (mut inputs, mut upload_ms) = (run.inputs().to_vec(), 0.0);
+        for (index, input) in inputs.iter_mut().enumerate() {
+            match run.uploaded::<Tensor<'static>>(index) {
+                Some(copy) => *input = copy.clone(),
+                None => upload_ms = self.options.upload_ms,
+            }
+        }
+        taking(upload_ms + self.options.run_ms, || self.compute(inputs))
+    }
+
+    fn compute(&self, inputs: Vec<Tensor<'_>>) -> Result<Vec<Tensor<'static>>> {
         let (unlimited, mut scratch) = (|_: u64| true, Vec::<u8>::new());
-        let mut request = self.program.begin(inputs.to_vec(), &unlimited)?;
+        let mut request = self.program.begin(inputs, &unlimited)?;
         loop {
             let (units, bytes) = match request.next()? {
                 Progress::Step(step) => (step.work.units, step.scratch_bytes),
@@ -44,7 +56,7 @@ impl Loaded {
 impl Session for Loaded {
     fn start(&self, run: Run) {
         let earlier = self.runs.fetch_add(1, Relaxed);
-        let compute = || taking(self.options.run_ms, || self.compute(run.inputs()));
+        let compute = || self.answer(&run);
         let outputs = match self.options.fault {
             Some(Fault::Hang { after }) if earlier >= after => return std::mem::forget(run),
             Some(Fault::Fail { after }) if earlier >= after => {
@@ -59,11 +71,16 @@ impl Session for Loaded {
     }
 
     fn concurrency(&self) -> usize {
-        self.options.concurrency.map_or(1, NonZeroUsize::get)
+        self.options.concurrency()
     }
 
     fn weight_bytes(&self) -> u64 {
         self.program.weight_bytes()
+    }
+
+    fn upload(&self, tensor: &Tensor<'_>) -> Result<Option<Upload>> {
+        let copy = Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes())?;
+        Ok(Some(Arc::new(copy)))
     }
 }
 

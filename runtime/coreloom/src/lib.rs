@@ -20,8 +20,9 @@ pub use built_in::built_in_plugins;
 pub use coreloom_abi::{CpuId, CpuSet, DType, Element, Priority, Tensor, bf16, f16};
 pub use coreloom_graph::{Dim, Value};
 pub use coreloom_host::{
-    Block, Config, ConfigError, Cost, Detail, Error, ErrorKind, Input, MemoryUse, Model, Options,
-    Outputs, Plan, Pool, Properties, Recording, Request, Result, Setup, Statistics, Timing,
+    Block, Config, ConfigError, Context, Cost, Detail, Error, ErrorKind, Input, MemoryUse, Model,
+    Options, Outputs, Plan, Pool, Properties, Recording, Request, Result, Setup, Statistics,
+    Timing,
 };
 pub use coreloom_host::{config, npy, placement, plan, plugins, report, workload};
 pub use coreloom_hub as hub;

@@ -18,7 +18,8 @@ pub enum ErrorKind {
     NotLoaded,
     /// The queue refused the request, or dropped it for another.
     QueueFull,
-    /// The deadline passed while the request waited, under `when_late: Fail`.
+    /// The deadline passed while the request waited, under `when_late: Fail`, or a wait for a
+    /// device ran out.
     Late,
     /// The memory budget, or a device, refused an allocation.
     OutOfMemory,

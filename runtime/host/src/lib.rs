@@ -6,6 +6,7 @@
 //! Model ──serving──▶ queue ──────────▶ Flight ──execution──▶ workers and engines
 //! ```
 
+pub mod auto;
 pub mod config;
 mod control;
 pub mod drawing;
@@ -32,4 +33,4 @@ pub use execution::{Block, Detail, Input, MemoryUse, Recording};
 pub use host::{Host, Setup};
 pub use loops::Pool;
 pub use plan::Plan;
-pub use serving::{Model, Options, Outputs, Properties, Request, Statistics, Timing};
+pub use serving::{Context, Model, Options, Outputs, Properties, Request, Statistics, Timing};

@@ -12,11 +12,13 @@ pub(crate) enum Event {
     Pool(PoolEvent),
     /// An engine has finished this leg.
     EngineDone(u32),
-    /// The requests of this flight have their answers.
-    Answered(u32),
+    /// This flight has its outputs, or has failed.
+    Landed(u32),
+    /// This model has been compiled for this one of its ways.
+    Compiled(u32, u32),
     /// A request of this model is due.
     Due(u32),
-    /// A batch's wait or a request's deadline may be over for this model.
+    /// A batch's wait, a request's deadline or one of `Auto`'s times may be over for this model.
     Look(u32),
     /// A placer asked to be called again now.
     Rebalance,

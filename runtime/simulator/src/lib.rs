@@ -1,8 +1,8 @@
 //! The host's decisions against a virtual clock.
 //!
 //! Every decision is made by the code that makes it in a host: the plan and its schedulers, the
-//! queues, the pool's policy, and the devices' lists of steps. This crate only says how long
-//! things take.
+//! queues, `Auto`'s dispatcher, the pool's policy, and the devices' lists of steps. This crate only
+//! says how long things take.
 //!
 //! ```text
 //! traffic ─► model: its queue ─► flight: its partitions ─► workers: their blocks ─► hardware
@@ -12,7 +12,9 @@
 
 #![deny(unsafe_code)]
 
+mod auto;
 mod clock;
+mod engine;
 mod flight;
 mod hardware;
 mod measure;

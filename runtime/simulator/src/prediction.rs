@@ -3,10 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
+use coreloom_abi::Result;
 use coreloom_host::report::{Report, Table};
 use serde::Serialize;
 
-use crate::simulation::Simulation;
+use crate::simulation::{Simulation, blame};
 
 /// The result of one simulation. It serialises as the command's JSON, and displays as its text.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -64,24 +65,36 @@ impl fmt::Display for Known {
 }
 
 impl Simulation<'_> {
-    pub fn engine_costs(&self) -> Vec<EngineCost> {
+    pub fn engine_costs(&mut self) -> Result<Vec<EngineCost>> {
         let mut costs = Vec::new();
-        for (index, model) in self.models.iter().enumerate() {
-            let works = model.variants[0].iter().enumerate();
-            for (partition, _) in works.filter(|(_, work)| work.engine_flops().is_some()) {
-                for &site in &model.sites[partition] {
-                    let device = model.devices[site].name;
-                    costs.push(EngineCost {
-                        model: model.name.to_owned(),
-                        partition,
-                        device: device.to_owned(),
-                        ms: self.engine_time(index, 0, partition, site, 0) as f64 / 1e6,
-                        known_as: Known::of(self.measured(model.name, device).is_some()),
-                    });
-                }
+        for index in 0..self.models.len() {
+            for way in 0..self.models[index].ways.len() {
+                costs.extend(self.engine_costs_of(index, way)?);
             }
         }
-        costs
+        Ok(costs)
+    }
+
+    fn engine_costs_of(&mut self, index: usize, way: usize) -> Result<Vec<EngineCost>> {
+        let model = &mut self.models[index];
+        let variant = model.variant(self.plan, way, model.sender.first, None);
+        let variant = variant.map_err(blame(model.name))?;
+        let (model, mut costs) = (&self.models[index], Vec::new());
+        let works = model.variants[variant].iter().enumerate();
+        for (partition, _) in works.filter(|(_, work)| work.engine_flops().is_some()) {
+            for &device in &model.ways[way].sites[partition] {
+                let name = model.devices[device].name;
+                let time = self.engine_time(index, variant, partition, device, 0);
+                costs.push(EngineCost {
+                    model: model.name.to_owned(),
+                    partition,
+                    device: name.to_owned(),
+                    ms: time as f64 / 1e6,
+                    known_as: Known::of(self.measured(model.name, name).is_some()),
+                });
+            }
+        }
+        Ok(costs)
     }
 
     pub fn into_prediction(self, engines: Vec<EngineCost>) -> Prediction {
@@ -116,7 +129,12 @@ impl Simulation<'_> {
             report,
             moves: self.keeper.moves,
             engines,
-            warnings: self.keeper.complaint.into_iter().chain(full).collect(),
+            warnings: (self
+                .warnings
+                .into_values()
+                .chain(self.keeper.complaint)
+                .chain(full))
+            .collect(),
         }
     }
 }

@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use coreloom_abi::{Error, Result};
 use coreloom_host::Plan;
-use coreloom_host::config::Hint;
 use coreloom_host::placement::Placement;
-use coreloom_host::queue::{self, Action, Admission, Entry};
+use coreloom_host::queue::{Action, Admission, Entry, Seat};
 use coreloom_pool::policy::{JobId, Nanos};
 use slab::Slab;
 
@@ -16,7 +15,7 @@ use crate::Prediction;
 use crate::clock::{Clock, Event, nanos};
 use crate::flight::{Flight, Leg, REQUEST_NS};
 use crate::hardware::Hardware;
-use crate::model::Model;
+use crate::model::{Model, Request};
 use crate::rebalance::Keeper;
 use crate::record::Record;
 use crate::traffic::{self, Sample, Sender};
@@ -44,44 +43,30 @@ pub fn simulate(
     settings: &Settings,
     trace: Option<&mut dyn Write>,
 ) -> Result<Prediction> {
-    let caveats = caveats(plan)?;
     let samples =
         (plan.models.iter()).map(|(name, model)| traffic::samples(model).map_err(blame(name)));
     let samples = samples.collect::<Result<Vec<_>>>()?;
     let mut simulation = Simulation::new(plan, settings, &samples, trace.is_some())?;
-    let engines = simulation.engine_costs();
+    let engines = simulation.engine_costs()?;
     simulation.run()?;
     if let Some(out) = trace {
         let names: Vec<&str> = simulation.models.iter().map(|model| model.name).collect();
         let written = simulation.workers.record.write_timeline(&names, out);
         written.map_err(|error| Error::new(error).context("cannot write the timeline"))?;
     }
-    let mut prediction = simulation.into_prediction(engines);
-    prediction.warnings.extend(caveats);
-    Ok(prediction)
+    Ok(simulation.into_prediction(engines))
 }
 
-/// What is left out of the models under `Auto`. It is an error if too little would remain.
-fn caveats(plan: &Plan) -> Result<Vec<String>> {
-    let mut caveats = Vec::new();
-    for (name, model) in &plan.models {
-        match model.auto.as_ref().map(|auto| &auto.routes[..]) {
-            Some([_, _, ..]) if model.config.hint == Hint::CumulativeThroughput => {
-                let why = "CumulativeThroughput on several devices can only be measured";
-                return Err(blame(name)(Error::new(why)));
-            }
-            Some([first, _, ..]) if first.device.is_engine() => caveats.push(format!(
-                "the model {name:?} is simulated as it runs once it has moved to {:?}, with no faults",
-                first.device.name
-            )),
-            _ => {}
-        }
-    }
-    Ok(caveats)
-}
-
-fn blame(model: &str) -> impl Fn(Error) -> Error {
+pub(crate) fn blame(model: &str) -> impl Fn(Error) -> Error {
     move |error| error.context(format!("cannot simulate the model {model:?}"))
+}
+
+/// A request or a batch, from when it leaves its queue until it has its answer.
+pub(crate) struct Trip<'a> {
+    model: usize,
+    pub seat: Seat,
+    pub requests: Vec<Request<'a>>,
+    started: Nanos,
 }
 
 pub(crate) struct Simulation<'a> {
@@ -92,11 +77,14 @@ pub(crate) struct Simulation<'a> {
     pub clock: Clock,
     pub workers: Workers,
     pub models: Vec<Model<'a>>,
-    pub flights: Slab<Flight<'a>>,
+    pub trips: Slab<Trip<'a>>,
+    pub flights: Slab<Flight>,
     pub legs: Slab<Leg>,
     /// The legs on engines whose runs have not started, and their holds.
     pub entering: Vec<(usize, JobId)>,
     pub keeper: Keeper,
+    /// What went wrong with each model, with when it first did.
+    pub warnings: BTreeMap<(usize, String), String>,
     /// No request is due from this time on.
     pub end: Nanos,
 }
@@ -115,16 +103,8 @@ impl<'a> Simulation<'a> {
         let mut models = Vec::new();
         for ((name, model), samples) in plan.models.iter().zip(samples) {
             let sender = Sender::new(name, model.config.traffic, samples, settings);
-            let mut model = Model::new(
-                plan,
-                name,
-                sender.map_err(blame(name))?,
-                &mut workers.policy,
-            );
-            model
-                .variant(plan, &samples[0], None)
-                .map_err(blame(name))?;
-            models.push(model);
+            let model = sender.and_then(|it| Model::new(plan, name, it, &mut workers.policy));
+            models.push(model.map_err(blame(name))?);
         }
         Ok(Self {
             plan,
@@ -133,21 +113,20 @@ impl<'a> Simulation<'a> {
             clock: Clock::default(),
             workers,
             models,
+            trips: Slab::new(),
             flights: Slab::new(),
             legs: Slab::new(),
             entering: Vec::new(),
             keeper: Keeper::new(machine),
+            warnings: BTreeMap::new(),
             end: nanos(settings.duration),
         })
     }
 
     fn run(&mut self) -> Result<()> {
         for index in 0..self.models.len() {
-            let model = &self.models[index];
-            if model.sender.saturates() {
-                let in_flight = queue::optimal_requests(&model.plan.config, model.lanes);
-                (0..in_flight).for_each(|_| self.clock.at(0, Event::Due(index as u32)));
-            }
+            self.call_up(index);
+            self.steer(index)?;
             self.await_arrival(index);
         }
         self.await_rebalance();
@@ -170,7 +149,7 @@ impl<'a> Simulation<'a> {
         let is_late = self.clock.now() - self.end > PATIENCE;
         self.models.iter().all(|model| {
             let is_overloaded = !model.sender.saturates() && model.counts.last_answer.is_some();
-            model.open_requests() == 0 || (is_late && is_overloaded)
+            model.open_requests() == 0 || (is_late && (is_overloaded || model.counts.is_hung))
         })
     }
 
@@ -178,9 +157,13 @@ impl<'a> Simulation<'a> {
         match event {
             Event::Pool(event) => self.workers.handle(event, &mut self.clock),
             Event::EngineDone(leg) => self.end_leg(leg as usize)?,
-            Event::Answered(flight) => self.answer(flight as usize)?,
+            Event::Landed(flight) => self.land(flight as usize)?,
+            Event::Compiled(model, way) => self.end_compiling(model as usize, way as usize)?,
             Event::Due(model) => self.submit(model as usize)?,
-            Event::Look(model) => self.serve(model as usize)?,
+            Event::Look(model) => {
+                self.steer(model as usize)?;
+                self.serve(model as usize)?;
+            }
             Event::Rebalance => self.rebalance()?,
         }
         Ok(())
@@ -193,10 +176,27 @@ impl<'a> Simulation<'a> {
         }
     }
 
+    /// Adds callers until a saturated model has its optimal number.
+    pub fn call_up(&mut self, index: usize) {
+        let model = &mut self.models[index];
+        if model.sender.saturates() && self.clock.now() < self.end {
+            for _ in model.sender.callers..model.optimal_requests() {
+                model.sender.callers += 1;
+                self.clock.after(0, Event::Due(index as u32));
+            }
+        }
+    }
+
     /// A request has ended, so a caller that keeps one in flight sends the next after `pause`.
     fn send_again(&mut self, index: usize, pause: Nanos) {
-        if self.models[index].sender.saturates() && self.clock.now() + pause < self.end {
-            self.clock.after(pause, Event::Due(index as u32));
+        let model = &mut self.models[index];
+        if !model.sender.saturates() || self.clock.now() + pause >= self.end {
+            return;
+        }
+        // Only under `Auto` does `bench` follow the optimal number.
+        match model.auto.is_some() && model.sender.callers > model.optimal_requests() {
+            true => model.sender.callers -= 1,
+            false => self.clock.after(pause, Event::Due(index as u32)),
         }
     }
 
@@ -225,11 +225,7 @@ impl<'a> Simulation<'a> {
     pub fn serve(&mut self, index: usize) -> Result<()> {
         while let Some(action) = self.models[index].line.next(self.clock.now()) {
             match action {
-                Action::Start(seat, requests) => {
-                    let name = self.models[index].name;
-                    self.start_flight(index, seat, requests)
-                        .map_err(blame(name))?;
-                }
+                Action::Start(seat, requests) => self.start_trip(index, seat, requests)?,
                 Action::Expire(_) => {
                     let tally = &mut self.models[index].counts.tally;
                     (tally.failed, tally.late) = (tally.failed + 1, tally.late + 1);
@@ -248,18 +244,54 @@ impl<'a> Simulation<'a> {
         Ok(())
     }
 
-    fn answer(&mut self, flight: usize) -> Result<()> {
-        let (flight, now) = (self.flights.remove(flight), self.clock.now());
-        for request in &flight.requests {
-            self.models[flight.model]
-                .counts
-                .answered(request, flight.started, now);
-            self.workers
-                .record
-                .request(flight.model, request.submitted..now);
-            self.send_again(flight.model, 0);
+    fn start_trip(&mut self, index: usize, seat: Seat, requests: Vec<Request<'a>>) -> Result<()> {
+        self.models[index].counts.running += requests.len() as u64;
+        let trip = self.trips.insert(Trip {
+            model: index,
+            seat,
+            requests,
+            started: self.clock.now(),
+        });
+        match self.models[index].auto {
+            Some(_) => self.dispatch(index, trip),
+            None => self.start_flight(index, 0, Some(trip), None),
         }
-        self.models[flight.model].line.finished(flight.seat);
+    }
+
+    fn land(&mut self, flight: usize) -> Result<()> {
+        let flight = self.flights.remove(flight);
+        if let Some(attempt) = flight.attempt {
+            return self.end_attempt(attempt, flight);
+        }
+        self.end_trip(flight.trip.expect("only Auto checks"), flight.fault);
         self.serve(flight.model)
+    }
+
+    /// Answers a trip's requests, or fails them. Their model's queue is to be served afterwards.
+    pub fn end_trip(&mut self, trip: usize, fault: Option<Error>) {
+        let (trip, now) = (self.trips.remove(trip), self.clock.now());
+        for request in &trip.requests {
+            let counts = &mut self.models[trip.model].counts;
+            counts.running -= 1;
+            if fault.is_some() {
+                counts.tally.failed += 1;
+                self.send_again(trip.model, REQUEST_NS);
+            } else {
+                counts.answered(request, trip.started, now);
+                (self.workers.record).request(trip.model, request.submitted..now);
+                self.send_again(trip.model, 0);
+            }
+        }
+        self.models[trip.model].line.finished(trip.seat);
+        if let Some(fault) = fault {
+            self.warn(trip.model, &format!("a request fails: {fault}"));
+        }
+    }
+
+    /// Each warning is given once.
+    pub fn warn(&mut self, index: usize, what: &str) {
+        let (name, now) = (self.models[index].name, self.clock.now());
+        let warning = || format!("at {:?}, model {name:?}: {what}", Duration::from_nanos(now));
+        (self.warnings.entry((index, what.to_owned()))).or_insert_with(warning);
     }
 }

@@ -84,6 +84,10 @@ pub(crate) struct Sender<'a> {
     due: Option<Nanos>,
     /// It waits for room in the queue.
     pub is_held_up: bool,
+    /// If it saturates, how many requests it keeps in flight at present.
+    pub callers: usize,
+    /// The sample that engines are checked and priced with.
+    pub first: &'a Sample,
 }
 
 impl<'a> Sender<'a> {
@@ -110,6 +114,8 @@ impl<'a> Sender<'a> {
             arrivals: Arrivals::new(traffic, name, settings.seed),
             due: None,
             is_held_up: false,
+            callers: 0,
+            first: &samples[0],
         })
     }
 

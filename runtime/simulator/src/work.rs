@@ -1,20 +1,13 @@
 //! What one request of a model does: for each partition, its device's steps or one opaque cost.
 
-use std::time::Duration;
-
 use coreloom_abi::{Description, Loop, Result};
 use coreloom_graph::partition::rough_flops;
 use coreloom_host::placement::{Placement, Stream};
 use coreloom_host::plan::{PartitionPlan, Plan};
-use coreloom_pool::policy::{Nanos, Team};
+use coreloom_pool::policy::Team;
 
-use crate::clock::nanos;
 use crate::traffic::Shapes;
 use crate::workers::{Route, RouteStep, Workers};
-
-/// An engine is assumed to reach this share of its CPUs' speed, after this long to get going.
-const ENGINE_EFFICIENCY: f64 = 0.5;
-const ENGINE_START: Nanos = 20_000;
 
 /// One partition's part in a request, whatever CPUs it gets.
 pub(crate) enum Work {
@@ -32,32 +25,20 @@ impl Work {
     }
 }
 
-pub(crate) fn describe(plan: &Plan, name: &str, shapes: &Shapes) -> Result<Vec<Work>> {
-    let model = &plan.models[name];
-    let sized = model.graph.with_input_shapes(shapes)?;
+pub(crate) fn describe(
+    plan: &Plan,
+    name: &str,
+    partitions: &[PartitionPlan],
+    shapes: &Shapes,
+) -> Result<Vec<Work>> {
+    let sized = plan.models[name].graph.with_input_shapes(shapes)?;
     let work = |(steps, partition): (Option<Description>, &PartitionPlan)| {
         let flops = |&node: &usize| rough_flops(&sized, &sized.nodes[node]);
         let flops = partition.nodes.iter().map(flops).sum::<f64>().max(1.0);
         steps.map_or(Work::Engine { flops }, Work::Steps)
     };
-    let described = plan.describe(name, shapes)?.into_iter();
-    Ok(described.zip(model.partitions.iter()).map(work).collect())
-}
-
-/// The time of a partition on an engine that has the CPUs of `stream`. `measured` is a known
-/// time with the operations that it was for.
-pub(crate) fn engine_time(
-    flops: f64,
-    measured: Option<(Duration, f64)>,
-    stream: &Stream,
-    workers: &Workers,
-) -> Nanos {
-    if let Some((time, measured_flops)) = measured {
-        return (nanos(time) as f64 * (flops / measured_flops)) as Nanos;
-    }
-    let gflops = |&cpu| workers.hardware.gflops(workers.index(cpu));
-    let speed: f64 = stream.cpus.iter().take(stream.width).map(gflops).sum();
-    ENGINE_START.saturating_add((flops / (speed * ENGINE_EFFICIENCY)) as Nanos)
+    let described = plan.describe_split(name, partitions, shapes)?.into_iter();
+    Ok(described.zip(partitions).map(work).collect())
 }
 
 /// Where one partition's steps are to run.

@@ -13,7 +13,7 @@ use super::budget::Budget;
 use super::layouts::Layouts;
 use super::yard::Yard;
 use super::{Control, Current, Workshop, warm};
-use crate::execution::{Deployment, Fleet};
+use crate::execution::Deployment;
 use crate::loops::LoopPlace;
 use crate::serving::Station;
 use crate::{Error, ErrorKind, Plan, Result};
@@ -28,7 +28,7 @@ struct Prepared {
 }
 
 impl Control {
-    /// `reading_time` is `None` if only the placement has changed.
+    /// `reading_time` is `None` if the config and its files are the same.
     pub(super) fn apply(
         &self,
         workshop: &mut Workshop,
@@ -83,7 +83,14 @@ impl Control {
         let pools: BTreeMap<_, _> = pools.collect::<Result<_>>()?;
         self.move_everyone(workshop, &plan, &layouts)?;
 
+        let deployments: Vec<_> = models.iter().map(|it| it.deployment.clone()).collect();
         let stations = models.into_iter().map(Prepared::serve).collect();
+        // Only now, so that no model warms up while another's better device is compiled.
+        for deployment in deployments {
+            if let Some((fleet, auto)) = deployment.fleet.as_ref().zip(deployment.auto.as_ref()) {
+                fleet.start(auto);
+            }
+        }
         self.publish(Current {
             plan,
             stations,
@@ -200,13 +207,15 @@ impl Prepared {
         let (station, mut load_time) = (self.station, self.load_time);
         if !self.warm_up.is_empty() {
             let start = Instant::now();
+            let fleet = self.deployment.fleet.as_ref();
+            fleet.inspect(|fleet| fleet.set_warming_up(true));
             warm::up(&station, &self.deployment, self.warm_up);
+            fleet.inspect(|fleet| fleet.set_warming_up(false));
             load_time += start.elapsed();
         }
         if self.is_new {
             station.reset_statistics();
         }
-        self.deployment.fleet.iter().for_each(Fleet::start);
         station.deploy(Some((self.deployment, load_time)));
         (station.name.clone(), station)
     }

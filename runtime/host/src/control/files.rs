@@ -17,6 +17,7 @@ pub enum Reread<'a> {
     Changed,
     /// Other models go on even if their files have been deleted.
     Only(&'a str),
+    Nothing,
 }
 
 /// For the model's file and each of its external ones: where it leads, its length, and its time.
@@ -46,7 +47,7 @@ impl Files {
                     None if may_be_gone => true,
                     now => now == *then,
                 };
-                version.stamp.iter().all(is_same)
+                matches!(reread, Reread::Nothing) || version.stamp.iter().all(is_same)
             };
             let path = &model.path;
             match self

@@ -1,4 +1,5 @@
-//! The thread that follows the cgroup's limits, asks placers again, and frees idle memory.
+//! The thread that follows the cgroup's limits, asks placers again, takes in the devices that
+//! have been opened, and frees idle memory.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,6 +24,8 @@ const MOST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub enum Order {
     /// A config has been loaded.
     Resume,
+    /// A device has been opened, or found missing.
+    Replan,
     End,
 }
 
@@ -70,6 +73,10 @@ impl Keeper {
                     // The first figures that placers see start here.
                     ask_at.inspect(|_| _ = self.moment());
                 }
+                Ok(Order::Replan) => match self.control.replan() {
+                    Ok(()) => self.move_house(),
+                    Err(error) => tracing::warn!("the devices stay as they are: {error}"),
+                },
                 Err(RecvTimeoutError::Timeout) => {}
             }
             if Instant::now() >= look_at {

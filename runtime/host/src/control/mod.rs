@@ -25,6 +25,7 @@ use crossbeam_channel::{Sender, unbounded};
 use crate::config::Environment;
 use crate::execution::{Compiler, Ledger};
 use crate::loops::LoopPlace;
+use crate::plan::{Adapters, Policy};
 use crate::plugins::Plugins;
 use crate::serving::Station;
 use crate::threads::{self, lock};
@@ -70,6 +71,7 @@ struct Planner {
     /// False if the topology is assumed.
     is_live: bool,
     files: Files,
+    adapters: Adapters,
 }
 
 /// A plan, and how long its models took to read.
@@ -87,6 +89,9 @@ impl Control {
     ) -> Result<(Arc<Self>, Draft)> {
         let is_live = setup.topology.is_none();
         let limits = setup.limits.or_else(|| is_live.then(LimitsReader::live));
+        let (keeper, orders) = unbounded();
+        let told = keeper.clone();
+        let report = Arc::new(move || _ = told.send(Order::Replan));
         let mut planner = Planner {
             plugins: setup.plugins,
             environment: setup
@@ -95,6 +100,7 @@ impl Control {
             topology: setup.topology.unwrap_or_else(Topology::live),
             is_live,
             files: Files::default(),
+            adapters: Adapters::new(Policy::Defer(report)),
         };
         if let Some(limits) = &limits {
             planner.topology.set_limits(&limits.read());
@@ -102,7 +108,6 @@ impl Control {
         let draft = planner.draft(config, Reread::Changed, None)?;
         let control = threads::on_cpus(&draft.plan.placement.host_cpus, || {
             let (timer, timer_thread) = Timer::start()?;
-            let (keeper, orders) = unbounded();
             let control = Arc::new(Self::assemble(planner, &draft.plan, timer, keeper));
             handles.extend([
                 timer_thread,
@@ -157,8 +162,31 @@ impl Control {
         let draft = workshop.planner.draft(&config, reread, Some(&before));
         drop(before);
         let loaded = draft.and_then(|draft| self.load(&mut workshop, draft));
-        workshop.planner.files.keep_only(&self.current().plan);
+        let plan = &self.current().plan;
+        workshop.planner.files.keep_only(plan);
+        workshop.planner.adapters.keep_only(&plan.config);
         loaded
+    }
+
+    /// Plans the same config again, now that a device has been opened or found missing. If the
+    /// plan with it cannot be carried out, the device loses.
+    fn replan(&self) -> Result<()> {
+        let workshop = &mut *lock(&self.workshop);
+        let before = self.current().plan.clone();
+        let autos = before.models.values().flat_map(|model| &model.auto);
+        let scouts = autos.flat_map(|auto| &auto.unopened).map(|it| &it.scout);
+        let back: Vec<_> = scouts.filter(|it| !it.can_report_later()).collect();
+        if back.is_empty() {
+            return Ok(());
+        }
+        let again = |workshop: &mut Workshop| {
+            let draft = (workshop.planner).draft(&before.config, Reread::Nothing, Some(&before))?;
+            self.apply(workshop, draft.plan, None)
+        };
+        again(workshop).or_else(|error| {
+            (back.iter()).for_each(|scout| workshop.planner.adapters.reject(scout, &error));
+            again(workshop)
+        })
     }
 
     fn load(&self, workshop: &mut Workshop, draft: Draft) -> Result<()> {
@@ -217,9 +245,12 @@ impl Planner {
             let variables: Vec<String> = names.map(|n| Environment::model_variable(n)).collect();
             (environment.model_cpus).retain(|variable, _| variables.contains(variable));
         }
+        if matches!(reread, Reread::Changed) {
+            self.adapters.forget_failures();
+        }
         // One model can come or go even while the others' demands cannot be met.
         let reduced = before.filter(|plan| {
-            matches!(reread, Reread::Only(_))
+            !matches!(reread, Reread::Changed)
                 && plan.solver.place(&self.topology.machine()).is_err()
         });
         let reduced = reduced.map(|plan| &plan.placement);
@@ -230,7 +261,7 @@ impl Planner {
                 &self.plugins,
                 &environment,
                 &self.topology,
-                &known,
+                (&known, &mut self.adapters),
                 reduced,
             )?;
             self.files.remember(&plan, stamps);

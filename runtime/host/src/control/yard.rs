@@ -35,11 +35,14 @@ impl Yard<'_> {
             });
         }
         let queue = Arc::<Station>::downgrade(self.station);
-        let fleet = match before.and_then(|it| it.fleet.clone()) {
-            Some(fleet) if fleet.is_like(&routes) => fleet,
-            _ => Fleet::load(name, routes, &self.control.timer, queue)?,
+        let fleet = match before.and_then(|it| it.fleet.as_ref()) {
+            Some(fleet) if fleet.is_like(&routes) => fleet.clone(),
+            before => {
+                let (before, timer) = (before.map(Arc::as_ref), &self.control.timer);
+                Fleet::load(name, (auto, routes), before, timer, queue)?
+            }
         };
-        Ok(Deployment::of_fleet(fleet))
+        Ok(Deployment::of_fleet(fleet, auto.clone()))
     }
 
     fn blueprint(&mut self, partitions: &Arc<[PartitionPlan]>) -> Result<Blueprint> {

@@ -10,17 +10,20 @@ use coreloom_abi::{DType, Error, Result, Tensor};
 use coreloom_graph::ValueId;
 use coreloom_pool::Tenant;
 
+use super::compiled::Form;
 use super::{Blueprint, Compiled, Fleet, Ledger, Meter, Signature};
+use crate::auto::execution_devices;
 use crate::config::ModelConfig;
-use crate::plan::Device;
-use crate::queue;
+use crate::plan::{AutoPlan, Device, blame};
+use crate::queue::{self, Capacity};
 
 pub struct Deployment {
     pub config: ModelConfig,
     pub signature: Arc<Signature>,
     /// Under `Auto`, what runs its flights. It has no stages then.
     pub fleet: Option<Arc<Fleet>>,
-    lanes: usize,
+    pub auto: Option<AutoPlan>,
+    capacity: Capacity,
     pub(super) stages: Vec<Stage>,
     /// How often each slot is read. Slots hold what passes between stages, the inputs first.
     pub(super) readers: Vec<usize>,
@@ -60,7 +63,7 @@ impl Deployment {
         model.graph.inputs.iter().for_each(|id| _ = slots.of(id));
         let mut busy = HashMap::new();
         let mut site = |(device, compiled): (&Arc<Device>, Arc<Compiled>)| {
-            let streams = allotment.on(&device.name).streams.len();
+            let streams = queue::streams(&model.config, allotment, device);
             let counters = (0..streams.min(compiled.concurrency())).map(|_| AtomicUsize::new(0));
             let busy = busy.entry(device.name.clone());
             Site {
@@ -90,7 +93,8 @@ impl Deployment {
             config: model.config.clone(),
             signature: Arc::new(Signature::new(&model.graph)),
             fleet: None,
-            lanes: queue::lanes(model, allotment, concurrency),
+            auto: None,
+            capacity: Capacity::new(&model.config, &model.partitions, allotment, concurrency),
             stages,
             outputs: model
                 .graph
@@ -104,12 +108,13 @@ impl Deployment {
         }
     }
 
-    pub fn of_fleet(fleet: Arc<Fleet>) -> Self {
+    pub fn of_fleet(fleet: Arc<Fleet>, auto: AutoPlan) -> Self {
         let blueprint = fleet.blueprint();
         Self {
             config: blueprint.model.config.clone(),
             signature: Arc::new(Signature::new(&blueprint.model.graph)),
-            lanes: 0,
+            auto: Some(auto),
+            capacity: Capacity::default(),
             stages: Vec::new(),
             readers: Vec::new(),
             outputs: Vec::new(),
@@ -119,10 +124,37 @@ impl Deployment {
         }
     }
 
-    /// How many flights of one priority it runs at once, at present.
-    pub fn lanes(&self) -> usize {
-        let lanes = self.fleet.as_ref().map_or(self.lanes, |it| it.lanes());
-        lanes.min(self.config.requests.map_or(usize::MAX, |cap| cap.get()))
+    /// What it takes at once, at present.
+    pub fn capacity(&self) -> Capacity {
+        (self.fleet.as_ref()).map_or(self.capacity, |fleet| fleet.capacity())
+    }
+
+    pub fn optimal_requests(&self) -> usize {
+        match &self.fleet {
+            Some(fleet) => fleet.optimal_requests(),
+            None => queue::optimal_requests(&self.config, self.capacity),
+        }
+    }
+
+    /// The best candidate of `Auto` that serves, or else the first device that is used.
+    pub fn main_device(&self) -> Option<&str> {
+        match &self.fleet {
+            Some(fleet) => fleet.leader(),
+            None => self.sites().next().map(|site| &*site.name),
+        }
+    }
+
+    /// `tensor` with a copy on `device`, if that is an engine that it runs on at present.
+    pub fn upload(&self, device: &str, tensor: Tensor<'static>) -> crate::Result<Tensor<'static>> {
+        let routes = self.fleet.iter().flat_map(|fleet| fleet.serving().0);
+        let routes: Vec<_> = routes.collect();
+        let mut sites = self.sites().chain(routes.iter().flat_map(|it| it.sites()));
+        if let Some(site) = sites.find(|site| *site.name == *device)
+            && let Form::Engine(engine) = &site.compiled.form
+        {
+            return Ok(engine.upload(tensor).map_err(blame(&site.device))?);
+        }
+        Ok(tensor)
     }
 
     /// The partitions that new requests run on.
@@ -140,17 +172,8 @@ impl Deployment {
             .as_ref()
             .map(|it| it.serving())
             .unwrap_or_default();
-        let mut names = Vec::new();
-        for site in self.sites().chain(routes.iter().flat_map(|it| it.sites())) {
-            let name = match stands_in {
-                true => format!("({})", site.name),
-                false => site.name.to_string(),
-            };
-            if !names.contains(&name) {
-                names.push(name);
-            }
-        }
-        names
+        let sites = self.sites().chain(routes.iter().flat_map(|it| it.sites()));
+        execution_devices(sites.map(|site| &*site.name), stands_in)
     }
 
     fn sites(&self) -> impl Iterator<Item = &Site> {

@@ -65,6 +65,11 @@ impl Engine {
         self.session.concurrency()
     }
 
+    pub fn upload(&self, tensor: Tensor<'static>) -> Result<Tensor<'static>, Error> {
+        let session = self.session.clone();
+        self.door.call(move || session.upload(tensor))
+    }
+
     pub fn submit(&self, leg: Leg) -> RunKey {
         let key = RunKey::new(&leg.terms());
         let mut gate = lock(&self.gate);

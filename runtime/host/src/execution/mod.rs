@@ -17,7 +17,7 @@ mod meter;
 mod signature;
 mod steps;
 
-pub use auto::{Fleet, Readiness, Route};
+pub use auto::{Fleet, Route};
 pub use blueprint::Blueprint;
 pub use compiled::{Compiled, Compiler, Order};
 pub use deployment::{Deployment, Site};

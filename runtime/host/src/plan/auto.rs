@@ -18,6 +18,8 @@ pub struct AutoPlan {
     pub routes: Vec<Route>,
     /// Each of the others, with the reason.
     pub losers: Vec<(String, String)>,
+    /// In a running host, those that are judged once they have been opened. Best first.
+    pub(crate) unopened: Vec<Arc<Device>>,
 }
 
 /// A whole model on one candidate, with what that lacks on the default devices.
@@ -33,6 +35,8 @@ pub struct Route {
 pub struct Contender {
     pub name: String,
     pub device: Result<Arc<Device>, String>,
+    /// Nothing is to be asked of it yet, so that it adds nothing to the time of loading.
+    pub is_deferred: bool,
 }
 
 /// What one `Auto` model chooses from.
@@ -52,17 +56,26 @@ impl AutoPlan {
             let lost = self.losers.iter().find(|(loser, _)| loser == name);
             let fate = match (lost, rank, hint) {
                 (Some((_, why)), ..) => format!("lost: {why}"),
+                (_, None, _) => "is judged once it has been opened".to_owned(),
                 (_, _, Hint::CumulativeThroughput) => "runs a replica".to_owned(),
                 (_, Some(0), _) => "is chosen".to_owned(),
                 _ => "is in reserve, behind a better candidate".to_owned(),
             };
-            format!("Auto: {name:?} {fate}")
+            let adapter = rank.and_then(|rank| self.routes[rank].device.scout.look().ok());
+            match adapter.filter(|it| !it.name.is_empty()) {
+                Some(it) if it.is_software => {
+                    format!("Auto: {name:?} {fate} ({}, a software adapter)", it.name)
+                }
+                Some(it) => format!("Auto: {name:?} {fate} ({})", it.name),
+                None => format!("Auto: {name:?} {fate}"),
+            }
         };
         self.candidates.iter().map(reason).collect()
     }
 
     fn has_judged(&self, name: &str) -> bool {
-        let routes = self.routes.iter().map(|route| &route.device.name);
+        let routes = self.routes.iter().map(|route| &route.device);
+        let routes = routes.chain(&self.unopened).map(|device| &device.name);
         let mut judged = routes.chain(self.losers.iter().map(|(loser, _)| loser));
         judged.any(|it| it == name)
     }
@@ -78,6 +91,12 @@ impl Loader {
             if plan.routes.is_empty() || subject.config.hint == Hint::CumulativeThroughput {
                 self.judge(&mut plan, subject, field, contender);
             }
+        }
+        // The CPU has lost, so loading must wait for the others after all.
+        if plan.routes.is_empty() && !plan.unopened.is_empty() {
+            let mut field = field.clone();
+            (field.contenders.iter_mut()).for_each(|it| it.is_deferred = false);
+            return self.choose(subject, &field);
         }
         // With nothing else left, it shares the least of the devices that others have.
         for contender in field.contenders.iter().rev() {
@@ -125,6 +144,7 @@ impl Loader {
                 let why = format!("the more urgent model {holder:?} has it");
                 plan.losers.push((it.name.clone(), why));
             }
+            None if it.is_deferred => plan.unopened.extend(it.device.clone()),
             None => self.try_out(plan, subject, field, it),
         }
     }

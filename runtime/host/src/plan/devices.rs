@@ -6,8 +6,8 @@ use std::sync::Arc;
 use coreloom_abi::options;
 use coreloom_graph::check_operator_name;
 
-use super::Device;
 use super::auto::{Contender, Field};
+use super::{Adapters, Device};
 use crate::config::{Config, ConfigError, DeviceConfig, Hint, ModelConfig, RunOn};
 use crate::plugins::{Defaults, Registry, Role};
 
@@ -30,7 +30,11 @@ pub struct Devices<'a> {
 }
 
 impl<'a> Devices<'a> {
-    pub fn open(config: &'a Config, registry: &mut Registry<'a>) -> Result<Self, ConfigError> {
+    pub fn open(
+        config: &'a Config,
+        registry: &mut Registry<'a>,
+        adapters: &mut Adapters,
+    ) -> Result<Self, ConfigError> {
         let defaults = registry.defaults();
         let mut wanted = config.devices.clone();
         for (name, driver) in &defaults.devices {
@@ -54,8 +58,11 @@ impl<'a> Devices<'a> {
                 }
                 opened => opened?,
             };
+            let scout = adapters.scout(config, &device.driver, opened.instance);
             let device = Device {
-                instance: opened.instance,
+                instance: scout.instance.clone(),
+                datasheet: scout.instance.datasheet(),
+                scout,
                 name: name.clone(),
                 config: device,
             };
@@ -103,8 +110,8 @@ impl<'a> Devices<'a> {
             contenders.push(self.contender(wanted));
         }
         match (is_auto, contenders.is_empty()) {
-            (true, true) => Ok(self.field(self.ranked())),
-            (true, false) => Ok(self.field(contenders)),
+            (true, true) => Ok(self.field(self.ranked(model))),
+            (true, false) => Ok(self.field(self.defer(model, contenders))),
             (false, true) => Err(self.config.error_at(&keys, "`run_on` names no device")),
             (false, false) => Ok(Wanted::Partition(devices)),
         }
@@ -125,24 +132,51 @@ impl<'a> Devices<'a> {
         Contender {
             name: name.to_owned(),
             device: self.by_name.get(name).cloned().ok_or_else(why),
+            is_deferred: false,
         }
     }
 
+    /// Marks the engines that `model` need not wait for, since it can start on the CPU.
+    fn defer(&self, model: &ModelConfig, mut contenders: Vec<Contender>) -> Vec<Contender> {
+        let is_on_cpu = |it: &Contender| it.device.as_ref().is_ok_and(|it| !it.is_engine());
+        let starts_on_cpu =
+            model.auto.unwrap_or_default().start_on_cpu && contenders.iter().any(is_on_cpu);
+        for contender in contenders.iter_mut().filter(|_| starts_on_cpu) {
+            contender.is_deferred = contender.device.as_ref().is_ok_and(|it| {
+                it.is_engine() && !self.is_default(&it.name) && it.scout.can_report_later()
+            });
+        }
+        contenders
+    }
+
     /// The accelerators and the first default device by speed, and then those that have no rank.
-    fn ranked(&self) -> Vec<Contender> {
+    fn ranked(&self, model: &ModelConfig) -> Vec<Contender> {
         let cpu = self.default_ones().unwrap_or_default().into_iter().next();
-        let mut ranked = Vec::from_iter(cpu.map(|cpu| (CPU_FLOPS, self.contender(&cpu.name))));
+        let mut all = Vec::from_iter(cpu.map(|cpu| self.contender(&cpu.name)));
         let others = self.by_name.keys().chain(self.absent.keys());
         for name in others.filter(|name| !self.is_default(name)) {
             let mut contender = self.contender(name);
-            let link = self.by_name.get(name).and_then(|it| it.instance.link());
-            if link.is_none() && contender.device.is_ok() {
+            if (contender.device.as_ref()).is_ok_and(|it| it.instance.link().is_none()) {
                 contender.device = Err("it is no accelerator, so it must be named".to_owned());
             }
-            ranked.push((link.map_or(0.0, |link| link.flops_per_second), contender));
+            all.push(contender);
         }
+        let all = self.defer(model, all).into_iter();
+        let mut ranked: Vec<_> = all.map(|it| (self.speed(&it), it)).collect();
         ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
         ranked.into_iter().map(|(_, it)| it).collect()
+    }
+
+    /// In operations a second. A software adapter is slower than the CPU, whatever it claims.
+    fn speed(&self, contender: &Contender) -> f64 {
+        let Ok(device) = &contender.device else {
+            return 0.0;
+        };
+        let is_software = || device.scout.look().is_ok_and(|it| it.is_software);
+        match device.instance.link().map(|link| link.flops_per_second) {
+            Some(flops) if !contender.is_deferred && is_software() => flops.min(CPU_FLOPS / 2.0),
+            flops => flops.unwrap_or(CPU_FLOPS),
+        }
     }
 
     fn is_default(&self, name: &str) -> bool {

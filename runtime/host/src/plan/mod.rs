@@ -1,8 +1,9 @@
 //! All that is decided before anything runs: each model's partitions, devices, CPUs and streams.
 //!
 //! Making a plan reads the models' graphs, but packs no weights and starts no thread. It depends
-//! on the given topology and never on the machine that it is made on.
+//! on the given topology, and on the machine that it is made on only for `adapters`.
 
+mod adapters;
 mod auto;
 mod devices;
 mod models;
@@ -15,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use coreloom_abi::import::Instance;
-use coreloom_abi::{Loop, Setting};
+use coreloom_abi::{Datasheet, Loop, Setting};
 use coreloom_graph::Graph;
 use coreloom_graph::partition::Partition;
 use coreloom_pool::policy::Team;
@@ -27,6 +28,7 @@ use crate::config::{
 use crate::placement::{Allotment, Moment, Placement, Solver};
 use crate::plugins::{Opened, Plugins, Registry, Role};
 
+pub(crate) use adapters::{Adapters, Policy, Scout};
 pub use auto::{AutoPlan, Route};
 pub(crate) use models::blame;
 
@@ -70,7 +72,7 @@ pub struct ModelPlan {
 
 impl ModelPlan {
     /// Each way in which it may come to be split, the best first.
-    pub(crate) fn splits(&self) -> impl Iterator<Item = &Arc<[PartitionPlan]>> {
+    pub fn splits(&self) -> impl Iterator<Item = &Arc<[PartitionPlan]>> {
         let others = self.auto.iter().flat_map(|auto| &auto.routes[1..]);
         std::iter::once(&self.partitions).chain(others.map(|route| &route.partitions))
     }
@@ -121,6 +123,8 @@ pub struct Device {
     pub name: String,
     pub config: DeviceConfig,
     pub instance: Instance,
+    pub datasheet: Datasheet,
+    pub(crate) scout: Arc<Scout>,
 }
 
 impl Device {
@@ -131,14 +135,27 @@ impl Device {
 }
 
 impl Plan {
-    /// Plans `config` for `topology`. Models named by `hf://` are downloaded if they must be.
+    /// Plans `config` for `topology`, which is taken to have every device's adapter. Models named
+    /// by `hf://` are downloaded if they must be.
     pub fn new(
         config: &Config,
         plugins: &Plugins,
         environment: &Environment,
         topology: &Topology,
     ) -> Result<Self, ConfigError> {
-        Self::revised(config, plugins, environment, topology, &Graphs::new(), None)
+        let known = (&Graphs::new(), &mut Adapters::new(Policy::Assume));
+        Self::revised(config, plugins, environment, topology, known, None)
+    }
+
+    /// Like [`Plan::new`], for a `topology` that is this machine's: devices look for their adapters.
+    pub fn with_local_adapters(
+        config: &Config,
+        plugins: &Plugins,
+        environment: &Environment,
+        topology: &Topology,
+    ) -> Result<Self, ConfigError> {
+        let known = (&Graphs::new(), &mut Adapters::new(Policy::Wait));
+        Self::revised(config, plugins, environment, topology, known, None)
     }
 
     /// Like [`Plan::new`], but takes the `known` graphs in place of their files. A host that has
@@ -148,13 +165,13 @@ impl Plan {
         plugins: &Plugins,
         environment: &Environment,
         topology: &Topology,
-        known: &Graphs,
+        (known, adapters): (&Graphs, &mut Adapters),
         reduced: Option<&Placement>,
     ) -> Result<Self, ConfigError> {
         // Every mistake that the text alone shows comes before the first download.
         let mut registry = Registry::new(config, plugins, environment)?;
         let mut solver = Solver::new(config, &mut registry, environment)?;
-        let devices = devices::Devices::open(config, &mut registry)?;
+        let devices = devices::Devices::open(config, &mut registry, adapters)?;
         let mut splitter = |section, name: &String, choice: &Option<PluginChoice>| {
             let choice = choice.as_ref().unwrap_or(&plugins.defaults.split);
             let opened = registry.open(choice, Role::Splitter, &[section, name, "split"])?;
@@ -172,7 +189,8 @@ impl Plan {
         let models = models::load_all(config, wanted, known)?;
         for (name, model) in &models {
             let parts = model.splits().flat_map(|split| split.iter());
-            let used = parts.flat_map(|part| &part.devices);
+            let unopened = model.auto.iter().flat_map(|auto| &auto.unopened);
+            let used = parts.flat_map(|part| &part.devices).chain(unopened);
             let cpus = used.map(|device| (device.name.clone(), device.config.cpus.clone()));
             solver.set_devices(name, cpus.collect());
         }

@@ -193,7 +193,10 @@ impl Loader {
     ) -> Result<Candidate> {
         let (verdict, refusals) = match is_needless {
             true => (Err("an earlier device takes it".into()), Ok(Vec::new())),
-            false => (Ok(()), device.instance.query(graph.to_model())),
+            false => {
+                device.scout.look().map_err(blame(device))?;
+                (Ok(()), device.instance.query(graph.to_model()))
+            }
         };
         let mut verdicts = vec![verdict; graph.nodes.len()];
         for refusal in refusals.map_err(blame(device))? {

@@ -10,6 +10,16 @@ impl Plan {
     /// The steps of each partition of `model`, for inputs of `shapes` in the graph's order. A
     /// partition on an engine has none. `model` must be one of the plan's.
     pub fn describe(&self, model: &str, shapes: &[Vec<usize>]) -> Result<Vec<Option<Description>>> {
+        self.describe_split(model, &self.models[model].partitions, shapes)
+    }
+
+    /// The same for the `partitions` of any of the model's routes.
+    pub fn describe_split(
+        &self,
+        model: &str,
+        partitions: &[PartitionPlan],
+        shapes: &[Vec<usize>],
+    ) -> Result<Vec<Option<Description>>> {
         let graph = self.models[model].graph.with_input_shapes(shapes)?;
         let shape = |&id: &ValueId| {
             graph[id].fixed_shape().ok_or_else(|| {
@@ -31,6 +41,6 @@ impl Plan {
                 .describe(part.graph.to_model(), &setting, &shapes);
             described.map(Some).map_err(blame(device))
         };
-        self.models[model].partitions.iter().map(describe).collect()
+        partitions.iter().map(describe).collect()
     }
 }

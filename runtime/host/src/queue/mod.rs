@@ -17,7 +17,7 @@ use coreloom_abi::Priority;
 use coreloom_pool::policy::Nanos;
 
 use crate::config::{Batch, ModelConfig, Queue, WhenFull, WhenLate};
-pub use lanes::{lanes, optimal_requests};
+pub use lanes::{Capacity, optimal_requests, streams};
 
 const MOST_URGENT_FIRST: [Priority; 3] = [Priority::High, Priority::Medium, Priority::Low];
 
@@ -33,11 +33,11 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn new(config: &ModelConfig, lanes: usize) -> Self {
+    pub fn new(config: &ModelConfig, capacity: Capacity) -> Self {
         Self {
             queue: config.queue,
-            batch: config.batch,
-            lanes,
+            batch: capacity.batch_under(config),
+            lanes: capacity.lanes_under(config),
             requests: config.requests,
         }
     }

@@ -4,6 +4,7 @@
 //! model's [`crate::queue::Line`] with the real clock, and starts flights on its deployment.
 
 mod answer;
+mod context;
 mod json;
 mod model;
 mod outputs;
@@ -12,6 +13,7 @@ mod statistics;
 mod waiting;
 
 pub use answer::Request;
+pub use context::Context;
 pub use model::{Model, Options, Properties};
 pub use outputs::{Outputs, Timing};
 pub use station::Station;

@@ -10,11 +10,12 @@ use coreloom_pool::Pool;
 
 use super::answer::Call;
 use super::waiting::Waiting;
-use super::{Outputs, Request, Station, Statistics};
+use super::{Context, Outputs, Request, Station, Statistics};
+use crate::auto::Readiness;
 use crate::config::ModelConfig;
-use crate::execution::{Detail, Input, Readiness, Recording};
+use crate::execution::{Detail, Input, Recording};
 use crate::npy::Arrays;
-use crate::{Host, Result, queue, workload};
+use crate::{Error, ErrorKind, Host, Result, workload};
 
 /// One of a host's models. Cloning is cheap, any number of threads may use it at once, and it
 /// follows reloads. It keeps its host alive.
@@ -88,7 +89,7 @@ pub struct Properties {
     pub execution_devices: Vec<String>,
     /// The candidates of `Auto` that lost or are set aside, each with the reason.
     pub passed_over: Vec<(String, String)>,
-    /// How many requests in flight keep it busy.
+    /// How many requests in flight keep it busy, and the device that it is moving to.
     pub optimal_requests: usize,
     /// From opening the files until it was ready, warming up included.
     pub load_time: Duration,
@@ -139,7 +140,7 @@ impl Model {
     pub fn properties(&self) -> Result<Properties> {
         let (deployment, load_time) = self.station()?.current()?;
         let (fleet, devices) = (deployment.fleet.as_ref(), deployment.devices());
-        let auto = fleet.and_then(|fleet| fleet.blueprint().model.auto.as_ref());
+        let auto = deployment.auto.as_ref();
         let losers = auto.iter().flat_map(|auto| auto.losers.clone());
         Ok(Properties {
             name: self.name().to_owned(),
@@ -151,21 +152,25 @@ impl Model {
             passed_over: losers
                 .chain(fleet.iter().flat_map(|it| it.set_aside()))
                 .collect(),
-            optimal_requests: queue::optimal_requests(&deployment.config, deployment.lanes()),
+            optimal_requests: deployment.optimal_requests(),
             load_time,
         })
     }
 
-    /// Waits for at most `timeout` until no better device is being compiled or checked, and says
-    /// whether that is so. If no request has come to check a device with, it runs one, on the
-    /// first of [`Model::sample_inputs`].
+    /// Waits for at most `timeout` until no better device is being opened, compiled or checked,
+    /// and says whether that is so. If no request has come to check a device with, it runs one, on
+    /// the first of [`Model::sample_inputs`].
     pub fn wait_until_ready(&self, timeout: Duration) -> Result<bool> {
         let start = Instant::now();
         let left = || timeout.saturating_sub(start.elapsed());
         loop {
             let (deployment, _) = self.station()?.current()?;
-            match deployment.fleet.as_ref().map(|fleet| fleet.wait(left())) {
-                None | Some(Readiness::Ready) => return Ok(true),
+            let Some(fleet) = &deployment.fleet else {
+                return Ok(true);
+            };
+            match fleet.wait(left()) {
+                None => {}
+                Some(Readiness::Ready) => return Ok(true),
                 Some(Readiness::NeedsInput) if !left().is_zero() => {
                     let mut request = self.submit(&self.sample_inputs()?[0])?;
                     if request.wait_timeout(left()) {
@@ -177,11 +182,27 @@ impl Model {
         }
     }
 
+    /// Waits as [`Model::wait_until_ready`] does, and gives the device that the model then runs on,
+    /// to put tensors on. If `timeout` passes first, the error is [`ErrorKind::Late`].
+    pub fn context(&self, timeout: Duration) -> Result<Context> {
+        let fail = |kind, message: String| Error::new(kind, message).of_model(self.name());
+        if !self.wait_until_ready(timeout)? {
+            let message = format!("its device is not ready after {timeout:?}");
+            return Err(fail(ErrorKind::Late, message));
+        }
+        let (deployment, _) = self.station()?.current()?;
+        let none = || fail(ErrorKind::Failed, "all its devices are set aside".into());
+        Ok(Context {
+            device: deployment.main_device().ok_or_else(none)?.to_owned(),
+            model: self.clone(),
+        })
+    }
+
     /// At least one set of inputs: its config's `samples`, or else one generated from its `shapes`.
     pub fn sample_inputs(&self) -> Result<Vec<Arrays>> {
         let (deployment, _) = self.station()?.current()?;
         let inputs = workload::sample_inputs(&deployment.signature.inputs, &deployment.config);
-        inputs.map_err(|error| crate::Error::from(error).of_model(self.name()))
+        inputs.map_err(|error| Error::from(error).of_model(self.name()))
     }
 
     pub fn statistics(&self) -> Result<Statistics> {
@@ -208,7 +229,7 @@ impl Model {
         Ok(&self.host.control()?.pool)
     }
 
-    fn station(&self) -> Result<&Station> {
+    pub(super) fn station(&self) -> Result<&Station> {
         self.pool().map(|_| &*self.station)
     }
 

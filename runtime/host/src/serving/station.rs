@@ -101,7 +101,12 @@ impl Station {
         }
         std::mem::swap(&mut turn.state.current, &mut next);
         turn.state.follow_rules();
+        let fleet = |it: &Option<(Arc<Deployment>, _)>| it.as_ref()?.0.fleet.clone();
+        let (old, new) = (fleet(&next), fleet(&turn.state.current));
         turn.end(None);
+        if let Some(old) = old.filter(|old| !new.is_some_and(|new| Arc::ptr_eq(old, &new))) {
+            old.retire();
+        }
     }
 
     /// Queues a request. A caller that `will_wait` for it may compute it before this returns.
@@ -258,7 +263,7 @@ fn cancelled() -> Error {
 impl State {
     fn follow_rules(&mut self) {
         if let Some((deployment, _)) = &self.current {
-            (self.line).set_rules(Rules::new(&deployment.config, deployment.lanes()));
+            (self.line).set_rules(Rules::new(&deployment.config, deployment.capacity()));
         }
     }
 

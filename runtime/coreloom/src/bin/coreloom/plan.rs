@@ -30,12 +30,10 @@ enum Format {
 
 pub fn run(args: Args, out: &mut dyn Write) -> Result<()> {
     let config = Config::from_file(&args.config)?;
-    let topology = match args.topology {
-        Some(machine) => Topology::find(machine)?,
-        None => Topology::live(),
+    let plan = match args.topology {
+        Some(machine) => elsewhere(&config, &Topology::find(machine)?)?,
+        None => here(&config, &Topology::live())?,
     };
-    let (plugins, environment) = (coreloom::built_in_plugins(), Environment::from_process()?);
-    let plan = Plan::new(&config, &plugins, &environment, &topology)?;
     let text = match args.format {
         Format::Text => plan.to_string(),
         Format::Json => format!("{:#}\n", plan.to_json()),
@@ -43,4 +41,20 @@ pub fn run(args: Args, out: &mut dyn Write) -> Result<()> {
         Format::Dot => plan.to_dot(),
     };
     Ok(out.write_all(text.as_bytes())?)
+}
+
+/// The plan for a machine that is not this one, whose adapters therefore do not count.
+pub fn elsewhere(config: &Config, topology: &Topology) -> Result<Plan> {
+    let (plugins, environment) = (coreloom::built_in_plugins(), Environment::from_process()?);
+    Ok(Plan::new(config, &plugins, &environment, topology)?)
+}
+
+pub fn here(config: &Config, topology: &Topology) -> Result<Plan> {
+    let (plugins, environment) = (coreloom::built_in_plugins(), Environment::from_process()?);
+    Ok(Plan::with_local_adapters(
+        config,
+        &plugins,
+        &environment,
+        topology,
+    )?)
 }

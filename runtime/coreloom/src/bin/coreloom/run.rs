@@ -40,7 +40,8 @@ pub fn run(args: Args, out: &mut dyn Write) -> Result<()> {
     if let Some(path) = args.output {
         npy::write_npz(path, outputs.iter())?;
     }
-    Ok(write!(out, "{}", summary(&outputs)?)?)
+    let (summary, devices) = (summary(&outputs)?, outputs.devices().join(", "));
+    Ok(writeln!(out, "{summary}\ncomputed on {devices}")?)
 }
 
 fn choose(config: &Config, chosen: Option<String>) -> Result<String> {

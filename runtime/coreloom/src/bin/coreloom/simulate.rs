@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use coreloom::config::Environment;
 use coreloom::{Config, Detail, Host, Model, Plan, Topology};
 use coreloom_simulator::{Prediction, Settings, comparison, simulate};
 
 use crate::bench::{Format, parse_seconds};
+use crate::plan::{elsewhere, here};
 use crate::topology::{machine_help, measured};
 
 #[derive(clap::Args)]
@@ -46,13 +46,12 @@ pub fn run(args: Args, out: &mut dyn Write) -> Result<()> {
     ensure!(!config.models.is_empty(), "the config has no model");
     let mut settings = Settings::default();
     (settings.duration, settings.seed, settings.profile) = (args.seconds, args.seed, args.profile);
-    let topology = match &args.topology[..] {
-        [] if args.measure => measured()?,
-        [] => Topology::live(),
-        [machine] => Topology::find(machine)?,
+    let plan = match &args.topology[..] {
+        [] if args.measure => here(&config, &measured()?)?,
+        [] => here(&config, &Topology::live())?,
+        [machine] => elsewhere(&config, &Topology::find(machine)?)?,
         _ => return compare(&args, &config, &settings, out),
     };
-    let plan = plan(&config, &topology)?;
     if args.measure {
         settings.engine_times = time_engines(&plan)?;
     }
@@ -91,7 +90,7 @@ fn compare(args: &Args, config: &Config, settings: &Settings, out: &mut dyn Writ
         .zip(topologies.collect::<Result<Vec<_>, _>>()?)
     {
         topology.name = machine.display().to_string();
-        match plan(config, &topology).and_then(|plan| predict(&plan, settings, None)) {
+        match elsewhere(config, &topology).and_then(|plan| predict(&plan, settings, None)) {
             Ok(prediction) => predictions.push(prediction),
             Err(error) => failures.push(format!("on {}: {error:#}", topology.name)),
         }
@@ -107,11 +106,6 @@ fn compare(args: &Args, config: &Config, settings: &Settings, out: &mut dyn Writ
     }
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
-}
-
-fn plan(config: &Config, topology: &Topology) -> Result<Plan> {
-    let (plugins, environment) = (coreloom::built_in_plugins(), Environment::from_process()?);
-    Ok(Plan::new(config, &plugins, &environment, topology)?)
 }
 
 fn predict(plan: &Plan, settings: &Settings, trace: Option<&mut dyn Write>) -> Result<Prediction> {

@@ -1,28 +1,30 @@
 //! Running a model under `Auto`: on the best of its routes that works at the time.
 //!
-//! Such a model's [`Deployment`] has a `Fleet` in place of stages. Each flight on it is a *trip*,
-//! which makes one *attempt* after another, each a flight of its own on one route's deployment.
-//! `roster` knows where the routes stand, `turn` acts on that, and `agreement` checks a new device.
+//! Such a model's [`Deployment`] has a `Fleet` in place of stages. The fleet drives a
+//! [`Dispatcher`] with the real clock, and makes a flight on one route's deployment for each
+//! attempt. `turn` does what the dispatcher says, and `agreement` checks a new device.
 
 mod agreement;
-mod roster;
 mod turn;
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use coreloom_abi::Tensor;
 
 use super::{Blueprint, Deployment, Flight};
+use crate::auto::{AttemptId, Dispatcher, Readiness};
+use crate::plan::{AutoPlan, Scout};
+use crate::queue::Capacity;
 use crate::threads::{self, lock};
 use crate::timer::{Alarm, Timer};
-use crate::{Error, ErrorKind, Result};
-use roster::{Phase, Roster};
-use turn::{Attempt, Trip, Turn};
+use crate::{Error, Result};
+use turn::Turn;
 
 type Tensors = Vec<Tensor<'static>>;
+
+/// A flight on the fleet, and its inputs.
+type Request = (Arc<Flight>, Tensors);
 
 /// One candidate that can run the model.
 pub struct Route {
@@ -36,52 +38,76 @@ pub struct Fleet {
     /// Best first. A thread that compiles one keeps no more than that.
     routes: Vec<Arc<Route>>,
     timer: Timer,
-    /// Rung when `lanes` has changed.
+    /// What the dispatcher's times count from. An heir has the same.
+    epoch: Instant,
+    /// Rung when `capacity` has changed.
     queue: Weak<dyn Alarm>,
-    lanes: AtomicUsize,
+    /// The last that there was. It has a lock of its own, which the queue takes under its own.
+    capacity: Mutex<Capacity>,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 struct State {
-    roster: Roster,
-    /// Trips for which no route is ready.
-    waiting: Vec<Trip>,
+    dispatcher: Dispatcher<Request>,
+    /// By route.
+    deployments: Vec<Option<Arc<Deployment>>>,
     attempts: Vec<Attempt>,
     /// The inputs and outputs of a request, kept for a route that is coming to agree with.
     witness: Option<(Tensors, Tensors)>,
-    /// Until then, only what a trip needs is compiled.
-    is_started: bool,
+    /// The fleet that takes over, and may need a witness that comes only now.
+    heir: Weak<Fleet>,
+    /// The routes that are to be compiled, and the devices that are to be opened.
+    due: Vec<usize>,
+    unopened: Vec<Arc<Scout>>,
+    is_warming_up: bool,
+    is_retired: bool,
     /// When the timer will next ring.
-    alarm: Option<Instant>,
+    alarm: Option<Duration>,
     /// How many threads are in [`Fleet::wait`].
     watchers: usize,
 }
 
-/// How far a fleet is from serving on the best route that works.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Readiness {
-    Ready,
-    /// A device is compiled, and no request has come to check it with.
-    NeedsInput,
-    Coming,
+/// A flight on one route.
+struct Attempt {
+    id: AttemptId,
+    flight: Arc<Flight>,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    /// To answer this flight on the fleet.
+    Request(Arc<Flight>),
+    /// To see whether it gives these outputs.
+    Check(Tensors),
+}
+
+impl Route {
+    fn is_like(&self, other: &Self) -> bool {
+        self.device == other.device && self.blueprint.is_like(&other.blueprint)
+    }
 }
 
 impl Fleet {
-    /// Compiles what the first requests will run on. The rest waits for [`Fleet::start`].
+    /// Compiles what the first requests will run on. The rest waits for [`Fleet::start`]. The
+    /// routes that the fleet `before` has too stay as they are.
     pub fn load(
         model: &str,
-        routes: Vec<Route>,
+        (plan, routes): (&AutoPlan, Vec<Route>),
+        before: Option<&Fleet>,
         timer: &Timer,
         queue: Weak<dyn Alarm>,
     ) -> Result<Arc<Self>> {
-        let are_engines = routes.iter().map(|route| route.is_engine);
         let state = State {
-            roster: Roster::new(&routes[0].blueprint.model.config, are_engines),
-            waiting: Vec::new(),
+            dispatcher: Dispatcher::new(&routes[0].blueprint.model.config, plan),
+            deployments: vec![None; routes.len()],
             attempts: Vec::new(),
             witness: None,
-            is_started: false,
+            heir: Weak::new(),
+            due: Vec::new(),
+            unopened: Vec::new(),
+            is_warming_up: false,
+            is_retired: false,
             alarm: None,
             watchers: 0,
         };
@@ -89,92 +115,111 @@ impl Fleet {
             model: model.to_owned(),
             routes: routes.into_iter().map(Arc::new).collect(),
             timer: timer.clone(),
+            epoch: before.map_or_else(Instant::now, |it| it.epoch),
             queue,
-            lanes: AtomicUsize::new(1),
+            capacity: Mutex::default(),
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
+        before.inspect(|before| fleet.inherit(before));
         fleet.compile_first().map(|()| fleet)
     }
 
-    /// Nobody else knows the fleet yet, so this may compile under its lock.
+    fn inherit(self: &Arc<Self>, before: &Self) {
+        let (mut old, mut new) = (lock(&before.state), lock(&self.state));
+        for (index, route) in self.routes.iter().enumerate() {
+            let Some(same) = before.routes.iter().position(|it| it.is_like(route)) else {
+                continue;
+            };
+            if new.dispatcher.inherit(index, &old.dispatcher, same) {
+                new.deployments[index] = old.deployments[same].clone();
+            }
+            (new.witness, old.heir) = (old.witness.clone(), Arc::downgrade(self));
+        }
+    }
+
+    /// No request knows the fleet yet, so this may compile under its lock.
     fn compile_first(self: &Arc<Self>) -> Result<()> {
         let mut turn = Turn::new(self);
-        let (stand_in, is_cumulative) = (turn.roster().stand_in, turn.roster().is_cumulative);
-        let others = (0..self.routes.len()).filter(|&route| Some(route) != stand_in);
-        let mut kind = ErrorKind::Failed;
-        for route in stand_in.into_iter().chain(others) {
-            let blueprint = &self.routes[route].blueprint;
-            let is_served = turn.roster().serving().next().is_some();
-            let phase = match !is_served || (is_cumulative && stand_in.is_none()) {
-                true => Phase::Ready,
-                false if blueprint.is_compiled() => Phase::Unproven,
-                false => continue,
-            };
-            let built = blueprint.build().inspect_err(|error| kind = error.kind());
-            turn.compiled(route, built, phase);
-        }
-        if turn.roster().serving().next().is_none() {
-            return Err(Error::new(kind, turn.why_none_works()));
-        }
+        let state = &mut *turn.state;
+        let is_compiled = |route: usize| self.routes[route].blueprint.is_compiled();
+        let build = |route: usize| {
+            let built = self.routes[route].blueprint.build();
+            keep(&mut state.deployments[route], built)
+        };
+        (state.dispatcher).load(is_compiled, build, || self.epoch.elapsed())?;
         turn.end(None);
         Ok(())
     }
 
-    /// Begins to compile the better routes. Call it after warming up.
-    pub fn start(self: &Arc<Self>) {
+    pub fn set_warming_up(&self, is_so: bool) {
+        lock(&self.state).is_warming_up = is_so;
+    }
+
+    /// Lets the better devices of `plan` come on. Call it after all warming up.
+    pub fn start(self: &Arc<Self>, plan: &AutoPlan) {
         let mut turn = Turn::new(self);
-        // Generated inputs are poor evidence: on noise, a detector finds nothing on any device.
-        if !turn.state.is_started && self.routes[0].blueprint.model.config.samples.is_empty() {
-            turn.state.witness = None;
-        }
-        turn.state.is_started = true;
+        let (config, now) = (&self.blueprint().model.config, turn.now());
+        turn.state.dispatcher.start(config, plan, now);
+        turn.state.unopened = plan.unopened.iter().map(|it| it.scout.clone()).collect();
+        turn.end(None);
+    }
+
+    /// It gets no new requests.
+    pub fn retire(self: &Arc<Self>) {
+        let mut turn = Turn::new(self);
+        turn.state.dispatcher.retire();
+        turn.state.is_retired = true;
         turn.end(None);
     }
 
     /// Whether it is what `routes` would make, and so can serve on through a change.
     pub fn is_like(&self, routes: &[Route]) -> bool {
         let mut pairs = self.routes.iter().zip(routes);
-        self.routes.len() == routes.len()
-            && pairs
-                .all(|(own, new)| own.device == new.device && own.blueprint.is_like(&new.blueprint))
+        self.routes.len() == routes.len() && pairs.all(|(own, new)| own.is_like(new))
     }
 
     pub fn blueprint(&self) -> &Blueprint {
         &self.routes[0].blueprint
     }
 
-    pub(super) fn lanes(&self) -> usize {
-        self.lanes.load(Relaxed)
+    pub(super) fn capacity(&self) -> Capacity {
+        *lock(&self.capacity)
+    }
+
+    pub(super) fn optimal_requests(&self) -> usize {
+        let config = &self.blueprint().model.config;
+        lock(&self.state).dispatcher.optimal_requests(config)
     }
 
     /// The deployments that take new requests, and whether they only stand in for a better one.
     pub(super) fn serving(&self) -> (Vec<Arc<Deployment>>, bool) {
-        let roster = &lock(&self.state).roster;
-        let deployments = roster.serving().filter_map(|it| it.deployment.clone());
-        let stands_in = !roster.is_cumulative && roster.coming().next().is_some();
-        (deployments.collect(), stands_in)
+        let state = lock(&self.state);
+        let routes = state.dispatcher.serving();
+        let deployments = routes.filter_map(|route| state.deployments[route].clone());
+        (deployments.collect(), state.dispatcher.stands_in())
+    }
+
+    /// The best candidate that serves.
+    pub(super) fn leader(&self) -> Option<&str> {
+        let route = lock(&self.state).dispatcher.serving().next()?;
+        Some(&self.routes[route].device)
     }
 
     /// The candidates that are set aside, and why.
     pub fn set_aside(&self) -> Vec<(String, String)> {
-        self.causes(&lock(&self.state).roster)
+        lock(&self.state).dispatcher.causes()
     }
 
-    fn causes(&self, roster: &Roster) -> Vec<(String, String)> {
-        let members = roster.members.iter().zip(&self.routes);
-        let causes = members.filter_map(|(member, route)| match &member.phase {
-            Phase::Aside { why, .. } => Some((route.device.clone(), why.clone())),
-            _ => None,
-        });
-        causes.collect()
-    }
-
-    /// Waits for at most `timeout` while a better route is coming by itself.
-    pub fn wait(&self, timeout: Duration) -> Readiness {
+    /// Waits for at most `timeout` while a better route is coming by itself. `None` once the
+    /// fleet has retired.
+    pub fn wait(self: &Arc<Self>, timeout: Duration) -> Option<Readiness> {
+        let mut turn = Turn::new(self);
+        turn.state.dispatcher.hurry();
+        turn.end(None);
         let mut state = lock(&self.state);
         state.watchers += 1;
-        let is_coming = |state: &mut State| state.readiness() == Readiness::Coming;
+        let is_coming = |state: &mut State| state.readiness() == Some(Readiness::Coming);
         let waited = self.changed.wait_timeout_while(state, timeout, is_coming);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.watchers -= 1;
@@ -182,20 +227,20 @@ impl Fleet {
     }
 
     pub(super) fn run(self: &Arc<Self>, flight: &Arc<Flight>, mut inputs: Tensors, may_help: bool) {
-        // A stuck engine, or a check, may read them after the caller has its answer.
-        if self.routes.len() > 1 && self.routes.iter().any(|route| route.is_engine) {
+        // A stuck engine may read them after the caller has its answer.
+        if self.routes.iter().any(|route| route.is_engine) {
             inputs = inputs.into_iter().map(Tensor::into_owned).collect();
         }
         let mut turn = Turn::new(self);
-        turn.state.waiting.push(Trip::new(flight.clone(), inputs));
+        turn.state.dispatcher.submit((flight.clone(), inputs));
         turn.end(Some(flight).filter(|_| may_help));
     }
 
-    /// Ends the trip of a `flight` that has been stopped.
+    /// Ends the attempts of a `flight` that has been stopped.
     pub(super) fn recall(self: &Arc<Self>, flight: &Flight, why: Error) {
         let turn = Turn::new(self);
-        let mut attempts = turn.state.attempts.iter();
-        let attempt = attempts.find(|attempt| attempt.is_for(flight));
+        let is_for_it = |it: &&Attempt| matches!(&it.purpose, Purpose::Request(own) if std::ptr::eq(&**own, flight));
+        let attempt = turn.state.attempts.iter().find(is_for_it);
         let attempt = attempt.map(|attempt| attempt.flight.clone());
         turn.end(None);
         attempt.inspect(|attempt| attempt.stop(why));
@@ -208,7 +253,7 @@ impl Fleet {
             let built = route.blueprint.build();
             if let Some(fleet) = fleet.upgrade() {
                 let mut turn = Turn::new(&fleet);
-                turn.compiled(index, built, Phase::Unproven);
+                turn.compiled(index, built);
                 turn.end(None);
             }
         };
@@ -220,14 +265,11 @@ impl Fleet {
 impl Alarm for Fleet {
     fn ring(self: Arc<Self>) {
         let mut turn = Turn::new(&self);
-        let now = turn.now;
+        let now = turn.now();
         turn.state.alarm.take_if(|alarm| *alarm <= now);
-        turn.abandon_stuck();
-        let due: Vec<usize> = turn.roster().all(Phase::Due).collect();
-        for route in due {
-            turn.roster().members[route].phase = Phase::Compiling;
+        for route in std::mem::take(&mut turn.state.due) {
             if let Err(error) = self.compile_later(route) {
-                turn.compiled(route, Err(error), Phase::Unproven);
+                turn.compiled(route, Err(error));
             }
         }
         turn.end(None);
@@ -235,12 +277,12 @@ impl Alarm for Fleet {
 }
 
 impl State {
-    fn readiness(&self) -> Readiness {
-        let is_unproven = |route: usize| self.roster.members[route].phase == Phase::Unproven;
-        match self.roster.coming().next() {
-            None => Readiness::Ready,
-            Some(_) if self.roster.coming().any(is_unproven) => Readiness::NeedsInput,
-            Some(_) => Readiness::Coming,
-        }
+    fn readiness(&self) -> Option<Readiness> {
+        (!self.is_retired).then(|| self.dispatcher.readiness())
     }
+}
+
+/// Puts what was `built` into `place`.
+fn keep(place: &mut Option<Arc<Deployment>>, built: Result<Deployment>) -> Result<Capacity> {
+    Ok(place.insert(Arc::new(built?)).capacity())
 }

@@ -1,16 +1,16 @@
-//! Where each of a model's routes stands, and which takes a request. It has no threads or clock.
+//! Where each of a model's routes stands, and which takes a request.
 //!
 //! ```text
-//! Cold ─▶ Due ─▶ Compiling ─▶ Unproven ─▶ OnTrial ─▶ Ready ─▶ Cold, when a better one is ready
-//!   ▲                │                       │         │
-//!   └─── in time ─── Aside ◀─────────────────┴─────────┘
+//! Cold ─▶ Compiling ─▶ Unproven ─▶ OnTrial ─▶ Ready ─▶ Cold, when a better one is ready
+//!   ▲          │                       │         │
+//!   └ in time Aside ◀──────────────────┴─────────┘
 //! ```
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::config::{AutoOptions, Hint, ModelConfig};
-use crate::execution::Deployment;
+use crate::plan::{AutoPlan, Route};
+use crate::queue::Capacity;
 
 /// The wait before a device is tried again doubles at most this often.
 const MOST_DOUBLINGS: u32 = 6;
@@ -23,8 +23,6 @@ const STALE_AFTER: u32 = 50;
 pub enum Phase {
     #[default]
     Cold,
-    /// It is to be compiled.
-    Due,
     Compiling,
     /// It is compiled, and has yet to agree with a route that is ready.
     Unproven,
@@ -32,7 +30,7 @@ pub enum Phase {
     Ready,
     /// For good, if there is no `until`.
     Aside {
-        until: Option<Instant>,
+        until: Option<Duration>,
         why: String,
     },
 }
@@ -40,16 +38,22 @@ pub enum Phase {
 /// One route.
 #[derive(Default)]
 pub struct Member {
+    pub device: String,
     pub phase: Phase,
-    pub deployment: Option<Arc<Deployment>>,
-    /// Counts its deployments, so that a late failure of one does not harm the next.
+    /// While it is compiled.
+    pub capacity: Option<Capacity>,
+    /// What its device's datasheet leads one to expect.
+    stated: Option<Capacity>,
+    /// Counts its compilations, so that a late failure of one does not harm the next.
     pub generation: u64,
     pub running: usize,
     pub is_engine: bool,
+    /// Since when it has failed requests that no other route answered, and answered none.
+    pub failing_since: Option<Duration>,
     /// How often it has been set aside since it last answered a request.
     strikes: u32,
     /// How long a request takes, and when that was last seen.
-    pace: Option<(Duration, Instant)>,
+    pace: Option<(Duration, Duration)>,
 }
 
 pub struct Roster {
@@ -59,33 +63,57 @@ pub struct Roster {
     /// The route that answers while a better one compiles.
     pub stand_in: Option<usize>,
     pub is_cumulative: bool,
-    /// Deployments to drop once no lock is held.
-    pub spent: Vec<Arc<Deployment>>,
+    /// Of the best candidate that is not open yet: how many routes are better, and its `stated`.
+    unopened: Option<(usize, Option<Capacity>)>,
 }
 
 impl Member {
-    pub fn lanes(&self) -> usize {
-        self.deployment.as_ref().map_or(0, |it| it.lanes())
+    pub fn compiled(&mut self, capacity: Capacity, phase: Phase) {
+        (self.phase, self.capacity) = (phase, Some(capacity));
+        self.generation += 1;
+        (self.pace, self.failing_since) = (None, None);
+    }
+
+    pub fn release(&mut self, phase: Phase) {
+        (self.phase, self.capacity) = (phase, None);
+    }
+
+    /// Takes over what is settled about `old`, and says whether that is ready.
+    pub fn inherit(&mut self, old: &Self) -> bool {
+        if old.phase == Phase::Ready || old.is_aside() {
+            (self.phase, self.capacity) = (old.phase.clone(), old.capacity);
+        }
+        self.strikes = old.strikes;
+        self.phase == Phase::Ready
+    }
+
+    /// Whether it is compiled as it was at `generation`.
+    pub fn is_still(&self, generation: u64) -> bool {
+        self.generation == generation && self.capacity.is_some()
+    }
+
+    fn lanes(&self) -> usize {
+        self.capacity.map_or(0, |it| it.lanes)
     }
 
     pub fn has_free_lane(&self) -> bool {
         self.running < self.lanes()
     }
 
-    pub fn is_aside(&self) -> bool {
+    fn is_aside(&self) -> bool {
         matches!(self.phase, Phase::Aside { .. })
     }
 
     /// Notes an answer that took `time`, if it had a lane to itself.
-    pub fn answered(&mut self, time: Option<Duration>, now: Instant) {
-        self.strikes = 0;
+    pub fn answered(&mut self, time: Option<Duration>, now: Duration) {
+        (self.strikes, self.failing_since) = (0, None);
         if let Some(time) = time {
             let before = self.pace(now).unwrap_or(time);
             self.pace = Some(((before * 3 + time) / 4, now));
         }
     }
 
-    fn pace(&self, now: Instant) -> Option<Duration> {
+    fn pace(&self, now: Duration) -> Option<Duration> {
         let (pace, seen) = self.pace?;
         (self.running > 0 || now - seen < pace * STALE_AFTER).then_some(pace)
     }
@@ -97,20 +125,49 @@ impl Member {
 }
 
 impl Roster {
-    pub fn new(config: &ModelConfig, are_engines: impl Iterator<Item = bool>) -> Self {
-        let member = |is_engine| Member {
-            is_engine,
+    pub fn new(config: &ModelConfig, plan: &AutoPlan) -> Self {
+        let member = |Route { device, .. }: &Route| Member {
+            device: device.name.clone(),
+            is_engine: device.is_engine(),
+            stated: Capacity::stated(config, device),
             ..Member::default()
         };
-        let members: Vec<_> = are_engines.map(member).collect();
+        let members: Vec<_> = plan.routes.iter().map(member).collect();
         let options = config.auto.unwrap_or_default();
         let stand_in = members.iter().position(|member| !member.is_engine);
-        Self {
+        let mut roster = Self {
             members,
             options,
             stand_in: stand_in.filter(|_| options.start_on_cpu),
             is_cumulative: config.hint == Hint::CumulativeThroughput,
-            spent: Vec::new(),
+            unopened: None,
+        };
+        roster.follow(config, plan);
+        roster
+    }
+
+    /// Notes what is still to be opened under `plan`, which has the same routes.
+    pub fn follow(&mut self, config: &ModelConfig, plan: &AutoPlan) {
+        self.unopened = plan.unopened.first().map(|device| {
+            let better = plan.candidates.iter().take_while(|it| **it != device.name);
+            let is_route = |name: &&String| self.members.iter().any(|it| it.device == **name);
+            let stated = Capacity::stated(config, device);
+            (better.filter(is_route).count(), stated)
+        });
+    }
+
+    /// Whether a device that is not open yet would serve if it were.
+    pub fn expects_another(&self) -> bool {
+        self.unopened.is_some_and(|(better, _)| {
+            self.is_cumulative || self.members[..better].iter().all(Member::is_aside)
+        })
+    }
+
+    /// What the best device that is on its way says that it will take.
+    pub fn stated_by_newcomer(&self) -> Option<Capacity> {
+        match self.expects_another() {
+            true => self.unopened?.1,
+            false => self.members[self.coming().next()?].stated,
         }
     }
 
@@ -120,9 +177,8 @@ impl Roster {
     }
 
     /// The routes that take new requests.
-    pub fn serving(&self) -> impl Iterator<Item = &Member> {
-        let routes = self.all(Phase::Ready).take(self.wanted_at_once());
-        routes.map(|route| &self.members[route])
+    pub fn serving(&self) -> impl Iterator<Item = usize> {
+        self.all(Phase::Ready).take(self.wanted_at_once())
     }
 
     /// The routes that should serve, and do not yet.
@@ -132,7 +188,7 @@ impl Roster {
     }
 
     /// The route for a request that has failed on those `tried`.
-    pub fn pick(&self, tried: &[usize], now: Instant) -> Option<usize> {
+    pub fn pick(&self, tried: &[usize], now: Duration) -> Option<usize> {
         let untried = || (self.all(Phase::Ready)).filter(|route| !tried.contains(route));
         if !self.is_cumulative {
             return untried().next();
@@ -169,30 +225,18 @@ impl Roster {
         self.all(Phase::Ready).any(|it| !tried.contains(&it)) || !self.awaited(tried).is_empty()
     }
 
-    pub fn summon(&mut self, route: usize) {
-        if self.members[route].phase == Phase::Cold {
-            self.members[route].phase = Phase::Due;
-        }
-    }
-
-    pub fn compiled(&mut self, route: usize, deployment: Deployment, phase: Phase) {
-        let member = &mut self.members[route];
-        (member.phase, member.deployment) = (phase, Some(Arc::new(deployment)));
-        member.generation += 1;
-        member.pace = None;
-    }
-
     /// Stops using `route`, for a time from `now` or else for good.
-    pub fn set_aside(&mut self, route: usize, why: String, now: Option<Instant>) {
+    pub fn set_aside(&mut self, route: usize, why: String, now: Option<Duration>) {
         let member = &mut self.members[route];
         let wait = self.options.try_again * (1 << member.strikes.min(MOST_DOUBLINGS));
         member.strikes = member.strikes.saturating_add(1);
         let until = now.map(|now| now + wait);
-        self.release(route, Phase::Aside { until, why });
+        member.release(Phase::Aside { until, why });
     }
 
-    /// Makes the moves that need no event. Spare routes are kept if a request `may_need` them.
-    pub fn tidy(&mut self, may_need: bool, now: Instant) {
+    /// Makes the moves that need no event, and returns the spare routes that it has released.
+    /// Those are kept if a request `may_need` them.
+    pub fn tidy(&mut self, may_need: bool, now: Duration) -> Vec<usize> {
         for route in (0..self.members.len()).rev() {
             match self.members[route].phase {
                 Phase::Aside { until, .. } if until.is_some_and(|until| until <= now) => {
@@ -205,20 +249,17 @@ impl Roster {
             }
         }
         let best = self.all(Phase::Ready).next();
-        if let Some(best) = best.filter(|_| !self.is_cumulative && !may_need) {
-            for route in best + 1..self.members.len() {
-                let member = &self.members[route];
-                if member.deployment.is_some() && member.running == 0 {
-                    self.release(route, Phase::Cold);
-                }
-            }
-        }
+        let best = best.filter(|_| !self.is_cumulative && !may_need);
+        let worse = best.map_or(0..0, |best| best + 1..self.members.len());
+        let is_idle = |member: &Member| member.capacity.is_some() && member.running == 0;
+        let spare: Vec<usize> = worse.filter(|&it| is_idle(&self.members[it])).collect();
+        (spare.iter()).for_each(|&route| self.members[route].release(Phase::Cold));
+        spare
     }
 
-    /// When [`Roster::tidy`] has something to do, or a route is to be compiled.
-    pub fn wake_at(&self, now: Instant) -> Option<Instant> {
+    /// When [`Roster::tidy`] has something to do.
+    pub fn wake_at(&self) -> Option<Duration> {
         let time = |member: &Member| match member.phase {
-            Phase::Due => Some(now),
             Phase::Aside { until, .. } => until,
             _ => None,
         };
@@ -231,11 +272,6 @@ impl Roster {
         self.options.check
             && self.members[route].is_engine
             && self.all(Phase::Ready).any(is_relieved)
-    }
-
-    fn release(&mut self, route: usize, phase: Phase) {
-        self.members[route].phase = phase;
-        self.spent.extend(self.members[route].deployment.take());
     }
 
     fn standing(&self) -> impl Iterator<Item = usize> {
