@@ -352,7 +352,8 @@ typedef struct {
   size_t rank;
 } CoreloomShape;
 
-// Dense and row-major, with `data` aligned to one element.
+// Dense and row-major, with `data` aligned to one element. A device makes no further use of an
+// output's memory, so that is never a weight's or an upload's.
 typedef struct {
   size_t size;
   // ONNX's `TensorProto.DataType`.

@@ -28,7 +28,8 @@ pub const DOMAIN_HOST: u32 = 0;
 /// The same, with a copy on a device. Only an engine that has `upload` is given such inputs.
 pub const DOMAIN_UPLOADED: u32 = 1;
 
-/// Dense and row-major, with `data` aligned to one element.
+/// Dense and row-major, with `data` aligned to one element. A device makes no further use of an
+/// output's memory, so that is never a weight's or an upload's.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Tensor {
