@@ -5,7 +5,7 @@ use std::fmt;
 use coreloom_abi::{Bytes, DType, Error, Result, Tensor, bf16, f16};
 
 use crate::Type;
-use crate::mapping::{self, Mapping};
+use crate::mapping::Mapping;
 
 /// A weight, or any other tensor that the model spells out. Cloning shares the bytes.
 #[derive(Clone)]
@@ -48,12 +48,12 @@ impl Constant {
 
     /// A tensor with a copy of the elements, which no longer depends on the file.
     pub fn to_tensor(&self) -> Result<Tensor<'static>> {
-        Tensor::from_bytes(self.tensor_dtype()?, &*self.shape, &self.bytes)
-    }
-
-    /// A tensor over the same bytes, or over a copy if they are not aligned.
-    pub fn share_tensor(&self) -> Result<Tensor<'static>> {
-        mapping::share(self.tensor_dtype()?, &self.shape, &self.bytes)
+        let unsupported = || Error::new(format!("tensors of {} are not supported", self.ty));
+        Tensor::from_bytes(
+            self.dtype().ok_or_else(unsupported)?,
+            &*self.shape,
+            &self.bytes,
+        )
     }
 
     /// The elements of an integer or bool constant, unless one does not fit.
@@ -89,11 +89,6 @@ impl Constant {
     fn decode<const N: usize, T>(&self, element: impl Fn([u8; N]) -> T) -> Vec<T> {
         let (elements, _) = self.bytes.as_chunks();
         elements.iter().copied().map(element).collect()
-    }
-
-    fn tensor_dtype(&self) -> Result<DType> {
-        self.dtype()
-            .ok_or_else(|| Error::new(format!("tensors of {} are not supported", self.ty)))
     }
 
     /// A handle to the bytes that gives their pages back when its last clone is dropped.

@@ -1,6 +1,5 @@
 //! A graph: nodes in an order in which they can run, and the values between them.
 
-use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
 use crate::{Constant, Node, Value, ValueId};
@@ -69,15 +68,6 @@ impl Graph {
             visit(self, node);
             node.subgraphs().for_each(|body| body.walk(visit));
         }
-    }
-
-    /// How many nodes of each operator there are, not counting those in bodies.
-    pub fn op_counts(&self) -> BTreeMap<String, usize> {
-        let mut counts = BTreeMap::new();
-        for node in &self.nodes {
-            *counts.entry(node.qualified_op()).or_default() += 1;
-        }
-        counts
     }
 
     /// The bytes of all constants, those in bodies included.

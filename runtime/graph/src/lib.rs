@@ -8,11 +8,12 @@ mod constant;
 mod extract;
 mod graph;
 mod infer;
-pub mod limits;
+mod limits;
 mod mapping;
 mod node;
 mod operators;
 pub mod partition;
+#[doc(hidden)]
 #[allow(clippy::all)]
 #[rustfmt::skip]
 pub mod proto;
@@ -25,6 +26,6 @@ pub use constant::Constant;
 pub use graph::Graph;
 pub use infer::RowMixing;
 pub use node::{Attribute, Node};
-pub use operators::{check_operator_name, operator_names};
+pub use operators::check_operator_name;
 pub use read::external_files;
 pub use value::{Dim, Type, Value, ValueId};

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use coreloom_abi::{Bytes, DType, Result, Tensor};
+use coreloom_abi::Bytes;
 use memmap2::Mmap;
 
 /// A whole file, mapped read-only.
@@ -70,23 +70,5 @@ impl AsRef<[u8]> for Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         self.mapping.release(&self.bytes);
-    }
-}
-
-/// A tensor over `bytes`, or over a copy if they are not aligned.
-pub(crate) fn share(dtype: DType, shape: &[usize], bytes: &Bytes) -> Result<Tensor<'static>> {
-    if !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
-        return Tensor::from_bytes(dtype, shape, bytes);
-    }
-    let (data, len) = (bytes.as_ptr(), bytes.len());
-    // SAFETY: a clone of `Bytes` keeps the same memory alive and unchanged.
-    unsafe {
-        Tensor::from_raw(
-            dtype,
-            shape.into(),
-            data,
-            len,
-            Some(Arc::new(bytes.clone())),
-        )
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use coreloom_abi::options::nearest;
 use coreloom_abi::{Error, Result};
 
 use crate::Node;
@@ -68,11 +69,6 @@ pub(crate) fn version(domain: &str, op: &str, opset: i64) -> Option<i64> {
         .rfind(|&since| since <= opset)
 }
 
-/// The name of every operator that ONNX defines, in any of its domains, sorted.
-pub fn operator_names() -> impl Iterator<Item = &'static str> {
-    SCHEMAS.keys().copied()
-}
-
 /// Checks a name in a device's rules: one of ONNX's operators, or `domain.Operator`.
 pub fn check_operator_name(name: &str) -> Result<()> {
     let bare = name.strip_prefix("ai.onnx.").map_or(name, |rest| {
@@ -81,28 +77,13 @@ pub fn check_operator_name(name: &str) -> Result<()> {
     if SCHEMAS.contains_key(bare) || bare.contains('.') {
         return Ok(());
     }
-    Err(Error::new(match nearest(bare, operator_names()) {
+    Err(Error::new(match nearest(bare, SCHEMAS.keys().copied()) {
         Some(near) => format!("unknown operator `{name}`; did you mean `{near}`?"),
         None => format!(
             "unknown operator `{name}`; one that is not ONNX's needs its domain, as in \
              `com.microsoft.{name}`"
         ),
     }))
-}
-
-/// The name that `typo` most likely stands for, if any is near.
-pub(crate) fn nearest<'a>(typo: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let typo = typo.to_lowercase();
-    names
-        .map(|name| {
-            (
-                strsim::damerau_levenshtein(&typo, &name.to_lowercase()),
-                name,
-            )
-        })
-        .min()
-        .filter(|&(distance, _)| distance <= typo.len().div_ceil(3))
-        .map(|(_, name)| name)
 }
 
 impl Node {

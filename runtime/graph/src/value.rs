@@ -14,6 +14,7 @@ pub struct ValueId(pub usize);
 
 /// A graph's input, a constant, or a node's output.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Value {
     pub name: String,
     pub ty: Type,
@@ -169,6 +170,7 @@ impl fmt::Display for Type {
 
 /// One dimension of a shape.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Dim {
     Fixed(usize),
     /// Dimensions of one name are equal. Derived ones are named as formulas: `12*batch`.

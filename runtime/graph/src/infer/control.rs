@@ -5,31 +5,38 @@ use coreloom_abi::DType;
 use super::expr::Expr;
 use super::facts::{Call, Facts, axis};
 use super::{dims, infer};
+use crate::limits::Allowance;
 use crate::{Attribute, Graph, Node, Type};
 
 /// A loop's body may be visited twice, so only the outer loops try to keep their shapes.
 const MAX_EXACT_DEPTH: usize = 3;
 
 /// The facts of the outputs of a node that has bodies, which are annotated too.
-pub(super) fn outputs(node: &mut Node, facts: &[Facts], depth: usize) -> Vec<Facts> {
+pub(super) fn outputs(
+    node: &mut Node,
+    facts: &[Facts],
+    depth: usize,
+    work: &mut Allowance,
+) -> Vec<Facts> {
     let of = |id: crate::ValueId| facts[id.0].clone();
     let inputs: Vec<Facts> = node
         .inputs
         .iter()
         .map(|id| id.map(of).unwrap_or_default())
         .collect();
-    let scope = Scope {
+    let scope = &mut Scope {
         captures: node.captures.iter().copied().map(of).collect(),
         depth,
+        work,
     };
     let call = Call { node, facts };
     let outputs = if node.is("If") {
         let condition = call.scalar(0).and_then(|it| it.int());
-        branch(node, &scope, condition)
+        branch(node, scope, condition)
     } else if node.is("Loop") {
-        repeat(node, &scope, inputs)
+        repeat(node, scope, inputs)
     } else if node.is("Scan") && node.opset > 8 {
-        scan(node, &scope, inputs)
+        scan(node, scope, inputs)
     } else {
         None
     };
@@ -47,14 +54,16 @@ fn forget_shapes(body: &mut Graph) {
     }
 }
 
-struct Scope {
+struct Scope<'a> {
     captures: Vec<Facts>,
     depth: usize,
+    work: &'a mut Allowance,
 }
 
-impl Scope {
-    /// Infers a body from the facts of its inputs, and gives those of its outputs.
-    fn run(&self, body: &mut Graph, inputs: &[Facts], loops: usize) -> Vec<Facts> {
+impl Scope<'_> {
+    /// Infers a body from the facts of its inputs, and gives those of its outputs. If the allowance
+    /// runs out, the caller learns so when it next spends.
+    fn run(&mut self, body: &mut Graph, inputs: &[Facts], loops: usize) -> Option<Vec<Facts>> {
         let mut facts: Vec<Facts> = body.values.iter().map(Facts::of).collect();
         for (id, given) in body.inputs.iter().zip(inputs) {
             let value = &mut body.values[id.0];
@@ -67,8 +76,8 @@ impl Scope {
         for (id, outer) in body.captures.iter().zip(&self.captures) {
             facts[id.0] = outer.clone();
         }
-        let facts = infer(body, facts, self.depth + loops);
-        body.outputs.iter().map(|id| facts[id.0].clone()).collect()
+        let facts = infer(body, facts, self.depth + loops, self.work).ok()?;
+        Some(body.outputs.iter().map(|id| facts[id.0].clone()).collect())
     }
 }
 
@@ -79,9 +88,9 @@ fn body<'a>(node: &'a mut Node, name: &str) -> Option<&'a mut Graph> {
     }
 }
 
-fn branch(node: &mut Node, scope: &Scope, condition: Option<i64>) -> Option<Vec<Facts>> {
-    let then = scope.run(body(node, "then_branch")?, &[], 0);
-    let otherwise = scope.run(body(node, "else_branch")?, &[], 0);
+fn branch(node: &mut Node, scope: &mut Scope, condition: Option<i64>) -> Option<Vec<Facts>> {
+    let then = scope.run(body(node, "then_branch")?, &[], 0)?;
+    let otherwise = scope.run(body(node, "else_branch")?, &[], 0)?;
     Some(match condition {
         Some(0) => otherwise,
         Some(_) => then,
@@ -93,7 +102,7 @@ fn branch(node: &mut Node, scope: &Scope, condition: Option<i64>) -> Option<Vec<
     })
 }
 
-fn repeat(node: &mut Node, scope: &Scope, inputs: Vec<Facts>) -> Option<Vec<Facts>> {
+fn repeat(node: &mut Node, scope: &mut Scope, inputs: Vec<Facts>) -> Option<Vec<Facts>> {
     let body = body(node, "body")?;
     let mut carried: Vec<Facts> = inputs.into_iter().skip(2).collect();
     if body.inputs.len() != carried.len() + 2 || body.outputs.len() <= carried.len() {
@@ -104,10 +113,10 @@ fn repeat(node: &mut Node, scope: &Scope, inputs: Vec<Facts>) -> Option<Vec<Fact
     let control: Vec<Facts> = control
         .map(|(dtype, &id)| Facts::shaped(dtype.into(), Facts::of(&body[id]).shape))
         .collect();
+    let tries_exact = scope.depth < MAX_EXACT_DEPTH;
     let mut run = |carried: &[Facts]| {
-        scope
-            .run(body, &[&control, carried].concat(), 1)
-            .split_off(1)
+        let mut outputs = scope.run(body, &[&control, carried].concat(), 1)?;
+        Some(outputs.split_off(1))
     };
 
     // Shapes are kept only if one pass leaves them all as they were.
@@ -115,13 +124,13 @@ fn repeat(node: &mut Node, scope: &Scope, inputs: Vec<Facts>) -> Option<Vec<Fact
         (carried.iter().zip(outputs))
             .all(|(before, after)| before.shape.is_none() || before.shape == after.shape)
     };
-    let exact = (scope.depth < MAX_EXACT_DEPTH).then(|| run(&carried));
+    let exact = tries_exact.then(|| run(&carried)).flatten();
     let outputs = exact
         .filter(|outputs| keeps(&carried, outputs))
-        .unwrap_or_else(|| {
+        .or_else(|| {
             carried.iter_mut().for_each(|facts| facts.shape = None);
             run(&carried)
-        });
+        })?;
     // With no trips, a gathered output is empty, and engines disagree on its other dimensions.
     let gathered = outputs[carried.len()..]
         .iter()
@@ -132,7 +141,7 @@ fn repeat(node: &mut Node, scope: &Scope, inputs: Vec<Facts>) -> Option<Vec<Fact
     Some(finals.chain(gathered).collect())
 }
 
-fn scan(node: &mut Node, scope: &Scope, mut inputs: Vec<Facts>) -> Option<Vec<Facts>> {
+fn scan(node: &mut Node, scope: &mut Scope, mut inputs: Vec<Facts>) -> Option<Vec<Facts>> {
     let scanned = usize::try_from(node.int("num_scan_inputs").ok()??).ok()?;
     let states = inputs.len().checked_sub(scanned)?;
     let list = |name| Some(node.ints(name).ok()?.unwrap_or_default().to_vec());
@@ -147,7 +156,7 @@ fn scan(node: &mut Node, scope: &Scope, mut inputs: Vec<Facts>) -> Option<Vec<Fa
         }
     }
     let body = body(node, "body").filter(|body| body.inputs.len() == inputs.len())?;
-    let mut outputs = scope.run(body, &inputs, 1);
+    let mut outputs = scope.run(body, &inputs, 1)?;
     for (entry, output) in outputs.get_mut(states..)?.iter_mut().enumerate() {
         if let Some(shape) = &mut output.shape {
             shape.insert(

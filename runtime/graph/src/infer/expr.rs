@@ -249,6 +249,10 @@ impl Expr {
     }
 
     pub fn checked_mul(&self, other: &Self) -> Option<Self> {
+        // Multiplying out takes as long for a product that proves too long to keep.
+        if self.terms.len() * other.terms.len() > MAX_WEIGHT {
+            return None;
+        }
         Self::sum(self.all_terms().flat_map(|(left, a)| {
             other.all_terms().map(move |(mut symbols, b)| {
                 symbols.extend(left.iter().cloned());
@@ -256,6 +260,11 @@ impl Expr {
                 Some((symbols, a.checked_mul(b)?))
             })
         }))
+    }
+
+    /// About the memory of a copy, or of its formula.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.weight() * (size_of::<Term>() + 2 * size_of::<Symbol>())
     }
 
     fn derived(function: Function, a: Self, b: Self) -> Self {

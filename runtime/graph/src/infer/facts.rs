@@ -92,6 +92,16 @@ impl Facts {
         Self::shaped(ty, shape.map(|(a, b)| a.iter().zip(b).map(same).collect()))
     }
 
+    /// About the memory of a copy.
+    pub fn bytes(&self) -> usize {
+        let dims = self.shape.iter().flatten().map(Expr::bytes);
+        let element = |it: &Scalar| it.expr().map_or(size_of::<Scalar>(), Expr::bytes);
+        size_of::<Self>()
+            + dims
+                .chain(self.elements.iter().flatten().map(element))
+                .sum::<usize>()
+    }
+
     pub fn fixed_shape(&self) -> Option<Vec<usize>> {
         self.shape.as_ref()?.iter().map(Expr::size).collect()
     }

@@ -19,18 +19,18 @@ mod windows;
 
 use coreloom_abi::{Error, Result};
 
-use crate::limits::MAX_RANK;
-use crate::{Dim, Graph, Type};
+use crate::limits::{Allowance, INFERRED, MAX_RANK};
+use crate::{Dim, Graph, Node, Type};
 use expr::Expr;
 use facts::{Call, Facts};
 pub use rows::RowMixing;
 
 impl Graph {
-    /// Works out every type and shape again from those of the inputs. Loading does so already.
-    pub fn infer(&mut self) {
-        let facts = self.values.iter().map(Facts::of).collect();
-        infer(self, facts, 0);
+    /// Works out every type and shape again from those of the inputs.
+    pub(crate) fn infer(&mut self) -> Result<()> {
+        infer_whole(self)?;
         self.share_captures();
+        Ok(())
     }
 
     /// The same graph, ids included, with all that follows from inputs of these shapes.
@@ -44,17 +44,29 @@ impl Graph {
         for (&id, shape) in self.inputs.iter().zip(shapes) {
             graph[id].shape = Some(shape.iter().map(|&size| Dim::Fixed(size)).collect());
         }
-        graph.infer();
+        graph.infer()?;
         Ok(graph)
     }
 }
 
+/// The facts of every value of a graph that is no body.
+fn infer_whole(graph: &mut Graph) -> Result<Vec<Facts>> {
+    let (facts, mut work) = (graph.values.iter().map(Facts::of).collect(), INFERRED);
+    infer(graph, facts, 0, &mut work)
+}
+
 /// Completes `facts`, which must be right for all values that no node makes, and annotates the
 /// graph. `depth` counts the loops around it.
-fn infer(graph: &mut Graph, mut facts: Vec<Facts>, depth: usize) -> Vec<Facts> {
+fn infer(
+    graph: &mut Graph,
+    mut facts: Vec<Facts>,
+    depth: usize,
+    work: &mut Allowance,
+) -> Result<Vec<Facts>> {
     for node in &mut graph.nodes {
+        pay_for_reads(node, &facts, work)?;
         let outputs = match node.subgraphs().count() {
-            1.. => control::outputs(node, &facts, depth),
+            1.. => control::outputs(node, &facts, depth, work),
             0 => outputs(Call {
                 node,
                 facts: &facts,
@@ -75,12 +87,24 @@ fn infer(graph: &mut Graph, mut facts: Vec<Facts>, depth: usize) -> Vec<Facts> {
             if !(is_tensor && found.shape.as_deref().is_some_and(is_possible)) {
                 found = Facts::shaped(found.ty, None);
             }
+            work.spend(found.bytes())?;
             value.ty = found.ty;
             value.shape = dims(&found);
             facts[id.0] = found;
         }
     }
-    facts
+    (graph.outputs.iter()).try_for_each(|id| work.spend(facts[id.0].bytes()))?;
+    work.spend(0)?;
+    Ok(facts)
+}
+
+/// A node without bodies may copy all that it reads to each of its outputs.
+fn pay_for_reads(node: &Node, facts: &[Facts], work: &mut Allowance) -> Result<()> {
+    let copies = match node.subgraphs().next() {
+        Some(_) => 1,
+        None => node.outputs.len().max(1),
+    };
+    (node.reads()).try_for_each(|id| work.spend(facts[id.0].bytes().saturating_mul(copies)))
 }
 
 fn is_possible(shape: &[Expr]) -> bool {

@@ -4,12 +4,13 @@
 //! value carries it, and each operator is checked not to work along that axis. Whatever is not
 //! understood counts as mixing.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use super::expr::{Expr, Symbol};
 use super::facts::{Call, Facts, Scalar};
 use super::shapes::{BROADCASTING, UNARY, normalised_axes};
-use super::{infer, movement, windows};
+use super::{infer_whole, movement, windows};
 use crate::{Dim, Graph, Node, Value};
 
 /// No file has this name for a dimension, because reading turns it into "unknown".
@@ -54,11 +55,13 @@ impl Graph {
         let fault = |reason| Some(RowMixing { node: None, reason });
         let mut graph = self.clone();
         let mut roles = vec![Role::Shared; self.values.len()];
+        let shapes = self.inputs.iter().filter_map(|&id| self[id].shape.as_ref());
+        let leading: HashSet<&Dim> = shapes.filter_map(|shape| shape.first()).collect();
         for &id in &self.inputs {
             let name = &self[id].name;
             match self[id].shape.as_deref() {
                 Some([Dim::Named(_) | Dim::Unknown, ..]) => {
-                    graph[id].shape = self.stacked(&self[id])
+                    graph[id].shape = stacked(&self[id], &leading)
                 }
                 _ => {
                     return fault(format!(
@@ -74,8 +77,10 @@ impl Graph {
             }
             roles[id.0] = Role::Rows(0);
         }
-        let facts = graph.values.iter().map(Facts::of).collect();
-        let facts = infer(&mut graph, facts, 0);
+        let facts = match infer_whole(&mut graph) {
+            Ok(facts) => facts,
+            Err(error) => return fault(error.message),
+        };
         for (position, node) in self.nodes.iter().enumerate() {
             let step = Step {
                 call: Call {
@@ -101,22 +106,16 @@ impl Graph {
             )),
         })
     }
+}
 
-    /// An input's shape with `ROWS` on axis 0, and wherever a name says that the size is the same.
-    fn stacked(&self, input: &Value) -> Option<Vec<Dim>> {
-        let leads = |dim: &Dim| {
-            let mut firsts = self
-                .inputs
-                .iter()
-                .filter_map(|&id| self[id].shape.as_ref()?.first());
-            matches!(dim, Dim::Named(_)) && firsts.any(|first| first == dim)
-        };
-        let dim = |(axis, dim): (usize, &Dim)| match axis == 0 || leads(dim) {
-            true => Dim::Named(ROWS.into()),
-            false => dim.clone(),
-        };
-        Some(input.shape.as_ref()?.iter().enumerate().map(dim).collect())
-    }
+/// An input's shape with `ROWS` on axis 0, and on any that is named like an input's axis 0.
+fn stacked(input: &Value, leading: &HashSet<&Dim>) -> Option<Vec<Dim>> {
+    let leads = |dim| matches!(dim, &Dim::Named(_)) && leading.contains(dim);
+    let dim = |(axis, dim)| match axis == 0 || leads(dim) {
+        true => Dim::Named(ROWS.into()),
+        false => dim.clone(),
+    };
+    Some(input.shape.as_ref()?.iter().enumerate().map(dim).collect())
 }
 
 fn blame(node: &Node) -> RowMixing {

@@ -184,6 +184,9 @@ fn einsum(call: Call) -> Option<Shape> {
             .collect()
     };
     let labels: Vec<u8> = result.map_or_else(implicit, Vec::from);
+    if labels.len() > crate::limits::MAX_RANK {
+        return None;
+    }
     let dims = labels.iter().map(|label| match label {
         b'.' => Some(ellipsis.clone()),
         _ => Some(vec![sizes.get(label)?.clone()]),

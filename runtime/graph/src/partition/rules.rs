@@ -1,13 +1,15 @@
 //! Which devices may take each node, and why the others may not.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
+use coreloom_abi::options::nearest;
 use coreloom_abi::{Error, Result};
 
 use super::{Candidate, Request};
 use crate::Node;
 use crate::limits::OPSETS;
-use crate::operators::{check_operator_name, nearest, version};
+use crate::operators::{check_operator_name, version};
 
 /// Positions in [`Request::devices`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,7 +47,7 @@ pub(super) enum Obstacle {
     OldOpset(i64),
     AssignedTo(String),
     /// It cannot be cut off from this node.
-    TiedTo(String),
+    TiedTo(Rc<str>),
     Full,
     Absorbed,
 }

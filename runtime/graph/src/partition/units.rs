@@ -1,5 +1,7 @@
 //! Units: the sets of nodes that no cut may part.
 
+use std::rc::Rc;
+
 use coreloom_abi::{Error, Result};
 
 use super::Request;
@@ -69,7 +71,7 @@ fn share_options(request: &Request, nodes: &[usize], options: &mut Options) -> R
         let Some((culprit, obstacle)) = nodes.iter().find_map(at_fault) else {
             continue;
         };
-        let culprit = request.graph.nodes[culprit].to_string();
+        let culprit: Rc<str> = request.graph.nodes[culprit].to_string().into();
         reasons.push(format!("{culprit}: {}", obstacle.describe(&candidate.name)));
         for &node in nodes {
             options.strike(node, device, Obstacle::TiedTo(culprit.clone()));

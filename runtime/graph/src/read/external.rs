@@ -63,7 +63,7 @@ impl Weights {
         let (bytes, file) = &self.found[location];
         match offset.checked_add(len).filter(|&end| end <= bytes.len()) {
             Some(end) => Ok((bytes.slice(offset..end), file.clone())),
-            None if bytes.starts_with(super::screen::LFS_POINTER) => Err(Error::new(format!(
+            None if bytes.starts_with(super::lookalike::LFS_POINTER) => Err(Error::new(format!(
                 "{location:?} is a Git LFS pointer, not the data; fetch that with `git lfs pull`"
             ))),
             None => Err(Error::new(format!(

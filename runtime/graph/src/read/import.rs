@@ -1,14 +1,14 @@
-//! Builds a [`Graph`] from decoded ONNX: resolves names, and puts the nodes in order.
+//! Builds a [`Graph`] from decoded ONNX: resolves names, and reads attributes and types.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap, HashSet};
+use std::collections::HashMap;
 use std::mem::take;
 
 use coreloom_abi::{Bytes, Error, Result, Tensor};
 
 use super::external::Weights;
+use super::order::{name_nodes, sort_nodes};
 use super::tensor;
-use crate::limits::MAX_RANK;
+use crate::limits::{Allowance, CAPTURED, EXPANDED, MAX_RANK};
 use crate::proto::attribute_proto::AttributeType;
 use crate::proto::tensor_shape_proto::dimension;
 use crate::proto::{self, type_proto};
@@ -19,7 +19,13 @@ pub(super) fn model(model: proto::ModelProto, weights: Weights) -> Result<Graph>
     let opsets = (model.opset_import.iter())
         .map(|import| (domain(import.domain()).into(), import.version()))
         .collect();
-    let mut graph = Importer { opsets, weights }.graph(model.graph.ok_or_else(no_graph)?)?;
+    let mut importer = Importer {
+        opsets,
+        weights,
+        captured: CAPTURED,
+        expanded: EXPANDED,
+    };
+    let mut graph = importer.graph(model.graph.ok_or_else(no_graph)?)?;
     if let Some(&missing) = graph.captures.first() {
         let name = &graph[missing].name;
         return Err(Error::new(format!(
@@ -38,6 +44,8 @@ pub(super) fn domain(name: &str) -> &str {
 struct Importer {
     opsets: HashMap<String, i64>,
     weights: Weights,
+    captured: Allowance,
+    expanded: Allowance,
 }
 
 /// A graph under construction, and the names in it.
@@ -72,12 +80,15 @@ impl Scope {
     }
 
     /// Gives the node and each of its bodies one and the same list of captures.
-    fn bind_captures(&mut self, node: &mut Node) {
+    fn bind_captures(&mut self, node: &mut Node, captured: &mut Allowance) -> Result<()> {
+        const VALUE_BYTES: usize = size_of::<Value>() + MAX_RANK * size_of::<Dim>();
         let mut names: Vec<String> = (node.subgraphs())
             .flat_map(|body| body.captures.iter().map(|&id| body[id].name.clone()))
             .collect();
         names.sort();
         names.dedup();
+        let each: usize = names.iter().map(|name| name.len() + VALUE_BYTES).sum();
+        captured.spend(each.saturating_mul(node.subgraphs().count()))?;
         node.captures = names.iter().map(|name| self.resolve(name)).collect();
         for body in node.subgraphs_mut() {
             let own: HashMap<String, ValueId> = (body.captures.iter())
@@ -88,6 +99,7 @@ impl Scope {
             };
             body.captures = names.iter().map(stand_in).collect();
         }
+        Ok(())
     }
 }
 
@@ -149,7 +161,10 @@ impl Importer {
         }
         for sparse in &proto.sparse_initializer {
             let name = sparse.values.as_ref().map_or("", |values| values.name());
-            define(name, tensor::sparse(sparse, &mut self.weights))?;
+            define(
+                name,
+                tensor::sparse(sparse, &mut self.weights, &mut self.expanded),
+            )?;
         }
         Ok(())
     }
@@ -204,9 +219,15 @@ impl Importer {
             let name = attribute.name().to_owned();
             let context = |error: Error| error.context(format!("`{name}` of the {node}"));
             let value = self.attribute(attribute).map_err(context)?;
+            // Devices get attributes by value, and any number of them can name the same data.
+            if let Attribute::Tensor(constant) = &value
+                && constant.is_external
+            {
+                self.expanded.spend(constant.bytes.len())?;
+            }
             node.attributes.insert(name, value);
         }
-        scope.bind_captures(&mut node);
+        scope.bind_captures(&mut node, &mut self.captured)?;
         Ok(node)
     }
 
@@ -227,7 +248,8 @@ impl Importer {
                 tensor::dense(&*proto.t.ok_or_else(empty)?, &mut self.weights)?.into()
             }
             AttributeType::SparseTensor => {
-                tensor::sparse(&*proto.sparse_tensor.ok_or_else(empty)?, &mut self.weights)?.into()
+                let sparse = proto.sparse_tensor.ok_or_else(empty)?;
+                tensor::sparse(&sparse, &mut self.weights, &mut self.expanded)?.into()
             }
             AttributeType::Graph => self.graph(*proto.g.ok_or_else(empty)?)?.into(),
             AttributeType::TypeProto | AttributeType::TypeProtos => Attribute::Other(proto.into()),
@@ -281,53 +303,4 @@ pub(crate) fn value_type(proto: &proto::TypeProto) -> Type {
         Some(OptionalType(optional)) => inner(&optional.elem_type).in_optional(),
         Some(_) => Type::Other,
     }
-}
-
-/// Gives a name of its own to each node that has none, or an earlier node's.
-fn name_nodes(nodes: &mut [Node]) {
-    let mut taken = HashSet::new();
-    let nameless: Vec<usize> = (0..nodes.len())
-        .filter(|&i| nodes[i].name.is_empty() || !taken.insert(nodes[i].name.clone()))
-        .collect();
-    for position in nameless {
-        let Node { name, op, .. } = &mut nodes[position];
-        *name = format!("{}_{position}", if name.is_empty() { &*op } else { &*name });
-        while !taken.insert(name.clone()) {
-            name.push('_');
-        }
-    }
-}
-
-/// Puts each node after those that it reads from. Nodes that are already in order stay so.
-fn sort_nodes(graph: &mut Graph) -> Result<()> {
-    let consumers = graph.consumers();
-    let readers = |node: &Node| -> Vec<usize> {
-        node.writes()
-            .flat_map(|id| &consumers[id.0])
-            .copied()
-            .collect()
-    };
-    let mut waiting = vec![0usize; graph.nodes.len()];
-    (graph.nodes.iter().flat_map(readers)).for_each(|reader| waiting[reader] += 1);
-    let mut ready: BinaryHeap<_> = (0..waiting.len())
-        .filter(|&position| waiting[position] == 0)
-        .map(Reverse)
-        .collect();
-    let mut sorted = Vec::with_capacity(waiting.len());
-    while let Some(Reverse(position)) = ready.pop() {
-        let node = take(&mut graph.nodes[position]);
-        for reader in readers(&node) {
-            waiting[reader] -= 1;
-            if waiting[reader] == 0 {
-                ready.push(Reverse(reader));
-            }
-        }
-        sorted.push(node);
-    }
-    if let Some(stuck) = waiting.iter().position(|&count| count > 0) {
-        let node = &graph.nodes[stuck];
-        return Err(Error::new(format!("the {node} waits on a cycle of nodes")));
-    }
-    graph.nodes = sorted;
-    Ok(())
 }

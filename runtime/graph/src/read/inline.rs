@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
 use coreloom_abi::{Error, Result};
-use prost::Message;
 
 use super::import::domain;
-use crate::limits::{MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES};
+use super::screen::{Kind, weigh};
+use crate::limits::{Allowance, INLINED, MAX_NESTING, MAX_NODES};
 use crate::operators::version;
 use crate::proto::{AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto};
 
@@ -35,7 +35,7 @@ pub(super) fn functions(model: &mut ModelProto) -> Result<()> {
         opsets,
         prefixes: HashSet::new(),
         nodes: 0,
-        bytes: 0,
+        inlined: INLINED,
     };
     graph.node = inliner.expand(take(&mut graph.node), 0)?;
     Ok(())
@@ -45,9 +45,9 @@ struct Inliner<'a> {
     functions: HashMap<(&'a str, &'a str, &'a str), &'a FunctionProto>,
     opsets: HashMap<&'a str, i64>,
     prefixes: HashSet<String>,
-    /// What has been made so far. A small file can ask for exponentially much.
+    /// How many have been made so far.
     nodes: usize,
-    bytes: usize,
+    inlined: Allowance,
 }
 
 impl Inliner<'_> {
@@ -82,6 +82,7 @@ impl Inliner<'_> {
         {
             return Err(Error::new("a call has too many inputs or outputs"));
         }
+        self.inlined.spend(weigh(Kind::Function, function)?)?;
         self.check_opsets(function)?;
         let mut prefix = Some(caller.name())
             .filter(|it| !it.is_empty())
@@ -107,7 +108,7 @@ impl Inliner<'_> {
                 .map(|it| (it.name(), it))
                 .collect(),
             prefix,
-            bytes: self.bytes + function.encoded_len(),
+            inlined: &mut self.inlined,
         };
         let mut body = function.node.clone();
         let mut copies = Vec::new();
@@ -124,7 +125,6 @@ impl Inliner<'_> {
             }
         }
         call.bind(&mut body)?;
-        self.bytes = call.bytes;
         if self.nodes + body.len() > MAX_NODES {
             return Err(Error::new(format!(
                 "its calls make more than the limit of {MAX_NODES} nodes"
@@ -136,21 +136,16 @@ impl Inliner<'_> {
 
     /// A function may import another opset only if that changes none of its operators.
     fn check_opsets(&self, function: &FunctionProto) -> Result<()> {
-        for import in &function.opset_import {
-            let (name, own) = (domain(import.domain()), import.version());
-            let model = self.opsets[name];
-            let differs = |node: &&NodeProto| {
-                version(name, node.op_type(), own) != version(name, node.op_type(), model)
-            };
-            if let Some(node) = function
-                .node
-                .iter()
-                .filter(|it| domain(it.domain()) == name)
-                .find(differs)
+        let own: HashMap<&str, i64> = (function.opset_import.iter())
+            .map(|import| (domain(import.domain()), import.version()))
+            .collect();
+        for node in &function.node {
+            let (name, op) = (domain(node.domain()), node.op_type());
+            if let (Some(&own), Some(&model)) = (own.get(name), self.opsets.get(name))
+                && version(name, op, own) != version(name, op, model)
             {
                 return Err(Error::new(format!(
-                    "{} differs between its opset, {own}, and the model's, {model}",
-                    node.op_type()
+                    "{op} differs between its opset, {own}, and the model's, {model}"
                 )));
             }
         }
@@ -172,7 +167,7 @@ struct Call<'a> {
     names: HashMap<&'a str, &'a str>,
     attributes: HashMap<&'a str, &'a AttributeProto>,
     prefix: String,
-    bytes: usize,
+    inlined: &'a mut Allowance,
 }
 
 impl Call<'_> {
@@ -185,16 +180,15 @@ impl Call<'_> {
                 .filter(|it| !it.is_empty())
                 .unwrap_or(node.op_type());
             node.name = Some(format!("{}/{name}", self.prefix));
-            self.charge(node.name().len() + size_of::<NodeProto>())?;
+            self.inlined.spend(node.name().len())?;
             for mut attribute in take(&mut node.attribute) {
-                self.charge(size_of::<AttributeProto>())?;
                 if attribute.ref_attr_name().is_empty() {
                     if let Some(body) = &mut attribute.g {
                         self.bind_graph(body)?;
                     }
                     node.attribute.push(attribute);
                 } else if let Some(&given) = self.attributes.get(attribute.ref_attr_name()) {
-                    self.charge(given.encoded_len())?;
+                    self.inlined.spend(weigh(Kind::Attribute, given)?)?;
                     let name = attribute.name;
                     node.attribute.push(AttributeProto {
                         name,
@@ -233,17 +227,6 @@ impl Call<'_> {
                 None => format!("{}::{name}", self.prefix),
             };
         }
-        self.charge(name.len() + size_of::<String>())
-    }
-
-    fn charge(&mut self, bytes: usize) -> Result<()> {
-        self.bytes += bytes;
-        match self.bytes <= MAX_INLINED_BYTES {
-            true => Ok(()),
-            false => Err(Error::new(format!(
-                "its calls make more than the limit of {} MiB of nodes",
-                MAX_INLINED_BYTES >> 20
-            ))),
-        }
+        self.inlined.spend(name.len())
     }
 }

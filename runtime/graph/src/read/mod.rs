@@ -3,6 +3,8 @@
 mod external;
 mod import;
 mod inline;
+mod lookalike;
+mod order;
 mod screen;
 mod tensor;
 #[cfg(test)]
@@ -59,7 +61,7 @@ fn read(bytes: Bytes, weights: Weights) -> Result<Graph> {
     check_opset(&model)?;
     inline::functions(&mut model)?;
     let mut graph = import::model(model, weights)?;
-    graph.infer();
+    graph.infer()?;
     Ok(graph)
 }
 

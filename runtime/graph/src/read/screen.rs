@@ -1,14 +1,12 @@
-//! Looks a file over before it is decoded: says what it is if it is not ONNX, and enforces the
-//! limits while nothing has been allocated. Two bytes of protobuf can decode to hundreds.
+//! Looks a file over before it is decoded, and enforces the limits while nothing has been allocated.
 
 use coreloom_abi::{Error, Result};
+use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
 
-use crate::limits::{MAX_DECODED_BYTES, MAX_FILE_BYTES, MAX_NESTING, MAX_NODES};
+use super::lookalike::other_format;
+use crate::limits::{Allowance, DECODED, MAX_FILE_BYTES, MAX_NESTING, MAX_NODES};
 use crate::proto;
-
-/// How the small text file starts that Git leaves in place of a large one.
-pub(super) const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 pub(super) fn check(bytes: &[u8]) -> Result<()> {
     if let Some(what) = other_format(bytes) {
@@ -19,39 +17,19 @@ pub(super) fn check(bytes: &[u8]) -> Result<()> {
             "an ONNX file cannot exceed 2 GiB; save the model with external data",
         ));
     }
-    Tally::default().message(Kind::Model, bytes, 0)
+    Tally::new().message(Kind::Model, bytes, 0)
 }
 
-fn other_format(bytes: &[u8]) -> Option<&'static str> {
-    let at =
-        |offset: usize, magic: &[u8]| bytes.get(offset..).is_some_and(|it| it.starts_with(magic));
-    Some(match () {
-        () if bytes.is_empty() => "the file is empty",
-        () if at(0, LFS_POINTER) => {
-            "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
-        }
-        () if at(4, b"\0\0\0\0{") => {
-            "it is a safetensors file, which holds weights but no graph; export the model to ONNX"
-        }
-        () if at(0, b"GGUF") => "it is a GGUF file",
-        () if at(0, b"PK\x03\x04") => {
-            "it is a zip archive, as PyTorch checkpoints are; unpack it or export the model to ONNX"
-        }
-        () if at(0, b"\x1f\x8b") => "it is compressed with gzip; unpack it",
-        () if at(4, b"TFL3") => "it is a TensorFlow Lite model",
-        () if at(4, b"ORTM") => {
-            "it is in ONNX Runtime's own format; use the `.onnx` file that it was made from"
-        }
-        () if at(0, b"<") || at(0, b"\n<!") => {
-            "it is a web page or XML; if it was downloaded, fetch the raw file"
-        }
-        _ => return None,
-    })
+/// About the memory that a clone of `message` takes, and its raw weights besides.
+pub(super) fn weigh(kind: Kind, message: &impl Message) -> Result<usize> {
+    let (bytes, mut tally) = (message.encode_to_vec(), Tally::new());
+    tally.field(kind, &bytes, 0)?;
+    Ok(tally.bytes.spent() + bytes.len())
 }
 
 /// What a field holds, as far as memory and nesting go.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+pub(super) enum Kind {
     Model,
     Function,
     Graph,
@@ -110,13 +88,17 @@ impl Kind {
     }
 }
 
-#[derive(Default)]
 struct Tally {
     nodes: usize,
-    bytes: usize,
+    bytes: Allowance,
 }
 
 impl Tally {
+    fn new() -> Self {
+        let (nodes, bytes) = (0, DECODED);
+        Self { nodes, bytes }
+    }
+
     /// `depth` counts the graphs around the message.
     fn message(&mut self, kind: Kind, mut bytes: &[u8], depth: usize) -> Result<()> {
         let (whole, malformed) = (bytes.len(), || {
@@ -144,14 +126,14 @@ impl Tally {
             };
             match wire {
                 WireType::LengthDelimited => self.field(field, content, depth)?,
-                _ => self.add(size_of::<u64>())?,
+                _ => self.bytes.spend(size_of::<u64>())?,
             }
         }
         Ok(())
     }
 
     fn field(&mut self, kind: Kind, content: &[u8], depth: usize) -> Result<()> {
-        self.add(kind.cost(content.len()))?;
+        self.bytes.spend(kind.cost(content.len()))?;
         self.nodes += usize::from(kind == Kind::Node);
         if self.nodes > MAX_NODES {
             return Err(Error::new(format!(
@@ -164,17 +146,6 @@ impl Tally {
             ))),
             Kind::Small | Kind::Text | Kind::Integers | Kind::Raw | Kind::Floats => Ok(()),
             _ => self.message(kind, content, depth + usize::from(kind == Kind::Graph)),
-        }
-    }
-
-    fn add(&mut self, bytes: usize) -> Result<()> {
-        self.bytes += bytes;
-        match self.bytes <= MAX_DECODED_BYTES {
-            true => Ok(()),
-            false => Err(Error::new(format!(
-                "apart from raw weights, it would decode to more than the limit of {} GiB",
-                MAX_DECODED_BYTES >> 30
-            ))),
         }
     }
 }

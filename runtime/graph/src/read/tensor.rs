@@ -3,13 +3,10 @@
 use coreloom_abi::{Bytes, DType, Error, Result};
 
 use super::external::{Weights, is_external};
-use crate::limits::{MAX_RANK, MAX_TENSOR_BYTES};
+use crate::limits::{Allowance, MAX_RANK, MAX_TENSOR_BYTES};
 use crate::proto::tensor_proto::DataType;
 use crate::proto::{SparseTensorProto, TensorProto};
 use crate::{Constant, Type};
-
-/// A sparse tensor is made dense, so a few bytes of file could otherwise ask for any memory.
-const MAX_SPARSE_BYTES: usize = 1 << 30;
 
 pub(super) fn dense(tensor: &TensorProto, weights: &mut Weights) -> Result<Constant> {
     let kind = DataType::try_from(tensor.data_type()).unwrap_or(DataType::Undefined);
@@ -17,7 +14,7 @@ pub(super) fn dense(tensor: &TensorProto, weights: &mut Weights) -> Result<Const
         let code = tensor.data_type();
         return Err(Error::new(format!("its element type, {code}, is unknown")));
     };
-    let (shape, len) = measure(&tensor.dims, bits, MAX_TENSOR_BYTES)?;
+    let (shape, len) = measure(&tensor.dims, bits)?;
     let ty = Type::from_onnx(kind as i32);
     if kind == DataType::String {
         return match tensor.string_data.len() {
@@ -45,13 +42,19 @@ pub(super) fn dense(tensor: &TensorProto, weights: &mut Weights) -> Result<Const
     })
 }
 
-pub(super) fn sparse(tensor: &SparseTensorProto, weights: &mut Weights) -> Result<Constant> {
+/// Makes the tensor dense.
+pub(super) fn sparse(
+    tensor: &SparseTensorProto,
+    weights: &mut Weights,
+    expanded: &mut Allowance,
+) -> Result<Constant> {
     let malformed = || Error::new("its sparse indices do not match its values and shape");
     let values = dense(tensor.values.as_ref().ok_or_else(malformed)?, weights)?;
     let indices = dense(tensor.indices.as_ref().ok_or_else(malformed)?, weights)?;
     let unsupported = || Error::new(format!("sparse {} is not supported", values.ty));
     let size = values.dtype().map(DType::size).ok_or_else(unsupported)?;
-    let (shape, len) = measure(&tensor.dims, size * 8, MAX_SPARSE_BYTES)?;
+    let (shape, len) = measure(&tensor.dims, size * 8)?;
+    expanded.spend(len + indices.len() * size_of::<i64>())?;
 
     // An index is either one position in the flattened tensor, or one per axis.
     let extents = match indices.shape[..] {
@@ -71,7 +74,7 @@ pub(super) fn sparse(tensor: &SparseTensorProto, weights: &mut Weights) -> Resul
 }
 
 /// The shape and the size in bytes, if both are within the limits.
-fn measure(dims: &[i64], bits: usize, max_bytes: usize) -> Result<(Vec<usize>, usize)> {
+fn measure(dims: &[i64], bits: usize) -> Result<(Vec<usize>, usize)> {
     if dims.len() > MAX_RANK {
         let rank = dims.len();
         return Err(Error::new(format!(
@@ -85,10 +88,10 @@ fn measure(dims: &[i64], bits: usize, max_bytes: usize) -> Result<(Vec<usize>, u
     let span = (shape.iter()).try_fold(bits, |bits, &dim| bits.checked_mul(dim.max(1)));
     match span.map(|bits| bits.div_ceil(8)) {
         Some(_) if shape.contains(&0) => Ok((shape, 0)),
-        Some(len) if len <= max_bytes => Ok((shape, len)),
+        Some(len) if len <= MAX_TENSOR_BYTES => Ok((shape, len)),
         _ => Err(Error::new(format!(
             "its shape {dims:?} is past the limit of {} GiB for a tensor",
-            max_bytes >> 30
+            MAX_TENSOR_BYTES >> 30
         ))),
     }
 }

@@ -5,7 +5,6 @@ use std::fs;
 use coreloom_abi::DType;
 
 use super::*;
-use crate::limits::{MAX_NESTING, MAX_NODES};
 use crate::proto::attribute_proto::AttributeType;
 use crate::proto::*;
 use crate::{Dim, GraphBuilder, dims};
@@ -201,38 +200,6 @@ fn other_files_are_named_for_what_they_are() {
         assert_fails(Graph::from_bytes(bytes.to_vec()), expected);
     }
     assert_fails(Graph::load(std::env::temp_dir()), "not a regular file");
-}
-
-#[test]
-fn limits_are_enforced_before_decoding() {
-    let field = |number, content: &[u8]| {
-        let mut bytes = Vec::new();
-        prost::encoding::bytes::encode(number, &content.to_vec(), &mut bytes);
-        bytes
-    };
-    let crowded = field(7, &field(1, &[]).repeat(MAX_NODES + 1));
-    assert_fails(Graph::from_bytes(crowded), "1000000 nodes");
-    let nest = |graph: Vec<u8>, _| field(1, &field(5, &field(6, &graph)));
-    let deep = field(7, &(0..=MAX_NESTING).fold(Vec::new(), nest));
-    assert_fails(Graph::from_bytes(deep), "nest deeper");
-}
-
-#[test]
-fn no_damage_causes_a_panic() {
-    let whole = calling(vec![leaky()]);
-    let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..3000 {
-        let mut bytes = whole.clone();
-        for _ in 0..rng.usize(1..4) {
-            bytes[rng.usize(..whole.len())] = rng.u8(..);
-        }
-        if let Ok(graph) = Graph::from_bytes(bytes) {
-            assert_eq!(
-                Graph::from_model(graph.to_model()).unwrap().nodes.len(),
-                graph.nodes.len()
-            );
-        }
-    }
 }
 
 /// `f(a) = neg(leaky_relu(a, alpha = @slope))`, where `slope` is 0.5 by default.

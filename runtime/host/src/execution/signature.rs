@@ -58,9 +58,10 @@ fn invalid(message: String) -> Error {
 
 impl Signature {
     pub fn new(graph: &Graph) -> Self {
-        let declared = |&id: &ValueId| Value {
-            constant: None,
-            ..graph[id].clone()
+        let declared = |&id: &ValueId| {
+            let mut value = graph[id].clone();
+            value.constant = None;
+            value
         };
         let inputs: Vec<Value> = graph.inputs.iter().map(declared).collect();
         let (mut first_seen, mut twins) = (HashMap::new(), Vec::new());

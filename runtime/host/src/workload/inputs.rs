@@ -59,7 +59,7 @@ pub fn input_shapes(
     let size = |dim: &Dim| match dim {
         Dim::Fixed(size) => *size,
         Dim::Named(name) => named.get(name).copied().unwrap_or(1),
-        Dim::Unknown => 1,
+        _ => 1,
     };
     let shape = |input: &Value| match (given.get(&input.name), &input.shape) {
         (Some(shape), _) => Ok(shape.clone()),
@@ -110,10 +110,10 @@ mod tests {
     use super::*;
 
     fn declared() -> Vec<Value> {
-        let input = |name, dtype: DType, shape: Vec<Dim>| Value {
-            ty: dtype.into(),
-            shape: Some(shape),
-            ..Value::named(name)
+        let input = |name, dtype: DType, shape: Vec<Dim>| {
+            let mut value = Value::named(name);
+            (value.ty, value.shape) = (dtype.into(), Some(shape));
+            value
         };
         vec![
             input("ids", DType::I64, vec!["batch".into(), "length".into()]),
