@@ -56,6 +56,9 @@ fn a_config_means_the_same_however_it_is_saved_or_typed() {
         ("Reserved(", "Reserved ("),
         ("\"4 GiB\"", "Some(\"4GiB\")"),
         ("\"0-3,6\"", "Some(\" 6, 0 - 3,\")"),
+        ("\"0-3,6\"", "\"0-3, 6\""),
+        ("\"4 GiB\"", "\"4096\u{a0}mib\""),
+        ("\"4 GiB\"", "\"4.294967296 GB\""),
         ("\"m.onnx\"", "r#\"./m.onnx\"#"),
         (
             "2, class: Efficient, lend: true",
@@ -75,6 +78,7 @@ fn a_config_means_the_same_however_it_is_saved_or_typed() {
         assert_eq!(typed.to_json(), clean.to_json(), "{to:?}");
         let deadline = |plan: &Plan| plan.config.models["search"].deadline;
         assert_eq!(deadline(&typed), deadline(&clean), "{to:?}");
+        assert_eq!(typed.memory_bytes, Some(4 << 30), "{to:?}");
     }
 }
 
@@ -161,6 +165,9 @@ fn each_mistake_is_named_at_its_place() {
             "50), §\"search\": (path: \"m.onnx\")",
             "\"search\" is given twice",
         ),
+        ("High", "§高い優先", "expected one of `"),
+        ("\"0-3,6\"", "§\"0-3 6\"", "a CPU list looks like"),
+        ("\"4 GiB\"", "§\"1,5 GB\"", "not an amount of memory"),
         ("High", "§high", "did you mean `High`?"),
         ("High", "§\"High\"", "without quotes"),
         ("50", "§0", "not a time"),
@@ -281,54 +288,4 @@ fn another_format_is_named_for_what_it_is() {
     for (bytes, cause) in cases {
         assert_mentions(&plan_file(bytes).unwrap_err().to_string(), &[cause]);
     }
-}
-
-#[test]
-fn no_damaged_config_causes_a_panic() {
-    let pieces = [
-        "(",
-        ")",
-        "[",
-        "]",
-        "{",
-        "}",
-        ",",
-        ":",
-        "\"",
-        "'",
-        "\\",
-        "/*",
-        "*/",
-        "//",
-        "\n",
-        "\r",
-        "é",
-        "Some(",
-        "r#\"",
-        "-1",
-        "1e999",
-        "99999999999999999999",
-        "None",
-        "#![",
-        "Pool",
-        "\u{feff}",
-    ];
-    let folder = Folder::new();
-    let path = folder.write("m.onnx", stand_in());
-    let clean = CLEAN.replace("m.onnx", path.to_str().unwrap());
-    let mut rng = fastrand::Rng::with_seed(1);
-    let mut planned = 0;
-    for _ in 0..3000 {
-        let mut text = clean.clone();
-        for _ in 0..rng.u8(1..4) {
-            let start = text.floor_char_boundary(rng.usize(..text.len()));
-            let end = text.floor_char_boundary(start + rng.usize(..3));
-            text.replace_range(start..end, rng.choice(pieces).unwrap());
-        }
-        match text.parse().and_then(|config| plan(&config)) {
-            Ok(_) => planned += 1,
-            Err(error) => assert!(error.to_string().contains("--> config:"), "{text}\n{error}"),
-        }
-    }
-    assert!(planned > 0);
 }

@@ -15,7 +15,10 @@ mod hub;
 mod inference;
 mod library;
 #[cfg(target_os = "linux")]
+mod limits;
+#[cfg(target_os = "linux")]
 mod manual;
+mod names;
 mod partitions;
 mod placement;
 #[cfg(target_os = "linux")]

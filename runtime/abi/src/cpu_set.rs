@@ -64,6 +64,18 @@ impl CpuSet {
         (self & other).is_empty()
     }
 
+    /// A word at a time, since a few bytes of text can name every CPU.
+    fn insert_range(&mut self, first: u32, last: u32) {
+        self.insert(CpuId(last));
+        for index in first / 64..=last / 64 {
+            let (low, high) = (
+                first.saturating_sub(index * 64),
+                (last - index * 64).min(63),
+            );
+            self.words[index as usize] |= u64::MAX << low & u64::MAX >> (63 - high);
+        }
+    }
+
     fn word(&self, index: usize) -> u64 {
         self.words.get(index).copied().unwrap_or(0)
     }
@@ -134,7 +146,7 @@ impl FromStr for CpuSet {
                 Self::MAX_ID
             ))),
         };
-        let mut ranges = Vec::new();
+        let mut set = Self::new();
         for part in text.split(',').filter(|part| !part.trim().is_empty()) {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             let (first, last) = (number(first)?, number(last)?);
@@ -143,14 +155,7 @@ impl FromStr for CpuSet {
                     "the CPU range {first}-{last} runs backwards; write {last}-{first}"
                 )));
             }
-            ranges.push((first, last));
-        }
-        // In order, each CPU is visited once however many ranges repeat it.
-        ranges.sort_unstable();
-        let (mut set, mut next) = (Self::new(), 0);
-        for (first, last) in ranges {
-            (first.max(next)..=last).for_each(|id| set.insert(CpuId(id)));
-            next = next.max(last + 1);
+            set.insert_range(first, last);
         }
         Ok(set)
     }

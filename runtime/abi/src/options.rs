@@ -24,11 +24,11 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     if typed.len() > 256 {
         return None;
     }
-    let typed = typed.to_lowercase();
+    let (typed, letters) = (typed.to_lowercase(), |name: &str| name.chars().count());
     known
         .into_iter()
         .map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name))
-        .filter(|&(distance, name)| distance <= typed.len().max(name.len()).div_ceil(3))
+        .filter(|&(distance, name)| distance <= letters(&typed).max(letters(name)).div_ceil(3))
         .min()
         .map(|(_, name)| name)
 }

@@ -7,6 +7,7 @@ use crate::{Tier, Topology};
 
 /// A number that says how it is known.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Figure {
     Measured(f64),
     Assumed(f64),

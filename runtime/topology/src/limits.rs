@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use coreloom_abi::{CpuSet, Machine};
+use coreloom_abi::CpuSet;
 
 use crate::sysfs::cgroups::Mounts;
 use crate::sysfs::files::Files;
@@ -21,28 +21,14 @@ pub struct Limits {
     pub memory_limit_bytes: Option<u64>,
 }
 
-impl Limits {
-    /// Sets which of `machine`'s CPUs are allowed, and its quota.
-    ///
-    /// Limits that would leave no CPU are a misreading, since the process runs: they allow all.
-    pub fn apply_to(&self, machine: &mut Machine) {
-        let allowed = self.among(&machine.select(|_| true));
-        for cpu in &mut machine.cpus {
-            cpu.allowed = allowed.contains(cpu.id);
-        }
-        machine.quota_cpus = self.quota_cpus;
-    }
-
-    fn among(&self, online: &CpuSet) -> CpuSet {
-        narrowed(Some(online.clone()), self.allowed.as_ref()).unwrap_or_default()
-    }
-}
-
 impl Topology {
     /// Replaces the limits with ones read later.
+    ///
+    /// Limits that would leave no CPU are a misreading, since the process runs: they allow all.
     pub fn set_limits(&mut self, limits: &Limits) {
         let online = self.online();
-        self.allowed = Some(limits.among(&online)).filter(|allowed| *allowed != online);
+        let allowed = narrowed(Some(online.clone()), limits.allowed.as_ref());
+        self.allowed = allowed.filter(|allowed| *allowed != online);
         self.quota_cpus = limits.quota_cpus;
         self.memory_limit_bytes = limits.memory_limit_bytes;
     }
@@ -185,12 +171,13 @@ mod tests {
             let tree = version_2();
             tree.file("proc/self/status", format!("Cpus_allowed_list:\t{mask}"));
             tree.file("my groups/pod/cpuset.cpus.effective", "0-3");
-            let mut machine = tree.read().machine();
-            assert_eq!(machine.allowed(), set(mask));
+            let mut topology = tree.read();
+            assert_eq!(topology.machine().allowed(), set(mask));
 
             let reader = LimitsReader::from_sysroot(tree.root());
             tree.file("my groups/pod/cpuset.cpus.effective", later_cpuset);
-            reader.read().apply_to(&mut machine);
+            topology.set_limits(&reader.read());
+            let machine = topology.machine();
             assert_eq!(machine.allowed(), set(allowed), "under the mask {mask}");
         }
     }

@@ -3,29 +3,26 @@
 use std::path::Path;
 
 use coreloom_abi::{CpuSet, Error, Result, options};
+use coreloom_text::plain;
 use serde::{Deserialize, Deserializer, de};
 
-use crate::sysfs::files::read_small_file;
-use crate::topology::VERSION;
+use crate::topology::{MAX_CPUS, NUMBERS, VERSION};
 use crate::{Caches, Figure, Topology};
 
 /// A machine of 8,192 CPUs, the most that Linux runs on, takes a tenth of this.
-const MAX_FILE_BYTES: u64 = 1 << 20;
-const MAX_CPUS: usize = 8192;
+const MAX_FILE_MIB: u64 = 1;
 
 impl Topology {
     /// Reads a file. An error starts with its path, and its line and column where it has them.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let file = path.as_ref().display();
-        let bytes = read_small_file(path.as_ref(), MAX_FILE_BYTES);
-        let bytes = bytes.map_err(|error| Error::new(error).context(&file))?;
-        let text = String::from_utf8(bytes).map_err(|error| Error::new(error).context(&file))?;
-        let text = text.trim_start_matches('\u{feff}');
+        let text = coreloom_text::read(path.as_ref(), MAX_FILE_MIB);
+        let text = &text.map_err(|error| Error::new(error).context(&file))?;
         Self::from_ron(text).map_err(|error| {
             let Some(span) = error.span.clone() else {
                 return error.context(file);
             };
-            let before = &text[..span.start];
+            let before = &text[..text.floor_char_boundary(span.start)];
             let line = before.matches('\n').count() + 1;
             let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
             error.context(format!("{file}:{line}:{column}"))
@@ -33,12 +30,18 @@ impl Topology {
     }
 
     pub fn from_ron(text: &str) -> Result<Self> {
-        if text.trim().is_empty() {
-            return Err(Error::new(
-                "it is empty; `coreloom topology --format ron` writes a machine",
-            ));
+        let text = &plain::blanked(text);
+        let not_ron = match text.trim_start().chars().next() {
+            None => Some("empty"),
+            Some('{') => Some("JSON, not RON"),
+            _ => None,
+        };
+        if let Some(what) = not_ron {
+            return Err(Error::new(format!(
+                "it is {what}; `coreloom topology --format ron` writes a machine"
+            )));
         }
-        let topology: Self = options::parse(text).map_err(|error| name_the_unseen(text, error))?;
+        let topology: Self = options::parse(text)?;
         topology.check_sets().map_err(Error::new)?;
         topology.check_cores_are_whole().map_err(Error::new)?;
         topology.check_numbers().map_err(Error::new)?;
@@ -106,7 +109,7 @@ impl Topology {
             .into_iter()
             .flat_map(|costs| costs.named());
         numbers.extend(core_costs.chain(self.costs().named()).map(value));
-        if let Some((name, number)) = numbers.iter().find(|(_, n)| !(1e-6..=1e6).contains(n)) {
+        if let Some((name, number)) = numbers.iter().find(|(_, n)| !NUMBERS.contains(n)) {
             return Err(format!(
                 "`{name}` must be from 0.000001 to 1000000, not {number}"
             ));
@@ -123,23 +126,6 @@ impl Topology {
     fn cache_levels(&self) -> [(&str, &[Caches]); 3] {
         [("l1d", &self.l1d), ("l2", &self.l2), ("l3", &self.l3)]
     }
-}
-
-/// Where the parser stops at a character that does not show, such as a pasted no-break space.
-fn name_the_unseen(text: &str, mut error: Error) -> Error {
-    let at = error
-        .span
-        .as_ref()
-        .and_then(|span| text[span.start..].chars().next());
-    if let Some(c) =
-        at.filter(|c| (c.is_whitespace() || c.is_control()) && !c.is_ascii_whitespace())
-    {
-        error.message = format!(
-            "U+{:04X} is invisible; replace it with a plain space",
-            c as u32
-        );
-    }
-    error
 }
 
 /// Refuses another version at once, before its other fields can be taken for mistakes.
@@ -193,6 +179,17 @@ mod tests {
     }
 
     #[test]
+    fn a_file_means_the_same_however_it_is_typed() {
+        let clean = with(r#"name: "a", quota_cpus: 2"#).unwrap();
+        for typed in [
+            "name:\u{a0}\"a\", quota_cpus: Some(2),",
+            "// why\rname: Some(\"a\"), /* é */ quota_cpus: 2.0",
+        ] {
+            assert_eq!(with(typed), Ok(clean.clone()), "{typed}");
+        }
+    }
+
+    #[test]
     fn impossible_machines_are_refused_with_the_cause() {
         let cases = [
             (r#"siblings: ["0-1", "1"]"#, "`siblings` names CPUs 1 twice"),
@@ -201,7 +198,6 @@ mod tests {
             (r#"nodes: {1: "0-1"}"#, "`nodes` leaves out CPUs 2-3"),
             (r#"allowed: """#, "`allowed` has an empty CPU list"),
             (r#"offline: "3-4""#, "CPUs 3 are `offline`"),
-            ("quota_cpus:\u{a0}2", "U+00A0 is invisible"),
             ("quota_cpus: 0", "`quota_cpus` must be from"),
             ("costs: (wake_us: Assumed(NaN))", "`wake_us` must be from"),
         ];
@@ -211,6 +207,7 @@ mod tests {
         }
         let error = |text| Topology::from_ron(text).unwrap_err().to_string();
         assert!(error("\n").contains("it is empty"));
+        assert!(error(r#"{"cpus": []}"#).contains("it is JSON, not RON"));
         assert!(error("(version: 1, tiers: [])").contains("from 1 to 8192 CPUs"));
         assert!(error("(version: 2, dies: [])").contains("version 2 of the topology format"));
     }

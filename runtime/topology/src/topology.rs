@@ -1,7 +1,8 @@
 //! The description of a machine, as its RON file has it, and the list of CPUs that follows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use coreloom_abi::{
     CacheId, CoreClass, CoreId, Cpu, CpuId, CpuSet, Isa, Machine, NodeId, PackageId,
@@ -13,9 +14,16 @@ use crate::costs::{StatedCoreCosts, StatedCosts};
 /// The version of the RON form that this build reads and writes.
 pub(crate) const VERSION: u32 = 1;
 
+/// The most that Linux runs on.
+pub(crate) const MAX_CPUS: usize = 8192;
+
+/// Every speed, cost and quota lies in here, so that their products and quotients stay finite.
+pub(crate) const NUMBERS: RangeInclusive<f64> = 1e-6..=1e6;
+
 /// A machine. Its online CPUs are those of its tiers; whatever else is left out is flat.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct Topology {
     #[serde(deserialize_with = "crate::read_ron::known_version")]
     pub(crate) version: u32,
@@ -89,6 +97,7 @@ impl fmt::Display for Origin {
 /// The cores of one design. Favoured cores and speed bins of a design are one tier.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct Tier {
     pub cpus: CpuSet,
     #[serde(default)]
@@ -214,10 +223,16 @@ fn each_cache<'a>(
     level: &'a [Caches],
     cores: &'a [CpuSet],
 ) -> impl Iterator<Item = (CacheId, &'a CpuSet, u64)> {
+    let members = cores.iter().enumerate();
+    let core_of: BTreeMap<CpuId, usize> =
+        (members.flat_map(|(core, cpus)| cpus.iter().map(move |cpu| (cpu, core)))).collect();
     let mut all = Vec::new();
     for caches in level {
-        let has_own = |core: &&CpuSet| core.iter().any(|cpu| caches.per_core.contains(cpu));
-        let sets = cores.iter().filter(has_own).chain(&caches.shared_by);
+        let owners = caches.per_core.iter().filter_map(|cpu| core_of.get(&cpu));
+        let own = BTreeSet::from_iter(owners)
+            .into_iter()
+            .map(|&core| &cores[core]);
+        let sets = own.chain(&caches.shared_by);
         all.extend(sets.map(|set| (set, u64::from(caches.kib) * 1024)));
     }
     all.sort_by_cached_key(|(set, _)| set.first());
@@ -232,7 +247,7 @@ pub(crate) fn in_order(mut sets: Vec<CpuSet>) -> Vec<CpuSet> {
 }
 
 pub(crate) fn union<'a>(sets: impl IntoIterator<Item = &'a CpuSet>) -> CpuSet {
-    sets.into_iter().flat_map(CpuSet::iter).collect()
+    (sets.into_iter()).fold(CpuSet::new(), |all, set| &all | set)
 }
 
 pub(crate) fn only(cpu: CpuId) -> CpuSet {

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
+use coreloom_text::plain;
 use ron::value::RawValue;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use super::{ConfigError, plain};
+use super::ConfigError;
 
 /// A scheduler or a driver with its options, such as `Reserved(cores: 4)`.
 ///

@@ -55,7 +55,7 @@ impl Environment {
     }
 
     /// The variable that overrides the place of the model `name`.
-    pub fn model_variable(name: &str) -> String {
+    pub(crate) fn model_variable(name: &str) -> String {
         let letter = |c: char| match c.is_ascii_alphanumeric() {
             true => c.to_ascii_uppercase(),
             false => '_',

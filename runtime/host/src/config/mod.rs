@@ -4,7 +4,6 @@ mod choice;
 mod environment;
 mod error;
 mod model;
-mod plain;
 mod read;
 mod source;
 mod values;
@@ -48,7 +47,7 @@ pub struct Config {
 
 impl Config {
     /// The name of the only model of a host that a bare model path stands for.
-    pub const SOLE_MODEL: &str = "model";
+    const SOLE_MODEL: &str = "model";
 
     /// A host with no models.
     pub fn new() -> Self {

@@ -170,6 +170,7 @@ impl Default for Queue {
 
 /// What a full queue does with one more request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
 pub enum WhenFull {
     #[default]
     Refuse,
@@ -179,6 +180,7 @@ pub enum WhenFull {
 
 /// What happens to a request that is past its deadline.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
 pub enum WhenLate {
     #[default]
     Run,

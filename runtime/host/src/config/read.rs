@@ -1,17 +1,17 @@
 //! Reads a config from a file or from text.
 
-use std::fs::File;
-use std::io::Read;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use coreloom_abi::{Error, options};
+use coreloom_text::plain;
 
 use super::source::Source;
-use super::{ByteSize, Config, ConfigError, ModelConfig, plain};
+use super::{Config, ConfigError, ModelConfig};
 
 /// Room for tens of thousands of models.
-const MAX_BYTES: u64 = 4 << 20;
+const MAX_MIB: u64 = 4;
 
 const EXAMPLE: &str = r#"the shortest is Host(models: {"name": (path: "model.onnx")})"#;
 
@@ -28,16 +28,21 @@ impl Config {
             return Ok(Self::new().with_model(Self::SOLE_MODEL, model));
         }
         let name = path.display().to_string();
-        let fail = |cause: String| ConfigError::new(format!("cannot read {name}: {cause}"));
-        let text = read_text(path).map_err(fail)?;
+        let fail = |cause: io::Error| {
+            let hint = match cause.kind() {
+                io::ErrorKind::FileTooLarge => "; if this is a model, its name must end in .onnx",
+                _ => "",
+            };
+            ConfigError::new(format!("cannot read {name}: {cause}{hint}"))
+        };
+        let text = coreloom_text::read(path, MAX_MIB).map_err(fail)?;
         // Absolute, so that the paths keep their meaning if the working directory changes.
-        let absolute = std::path::absolute(path).map_err(|error| fail(error.to_string()))?;
+        let absolute = std::path::absolute(path).map_err(fail)?;
         let folder = absolute.parent().unwrap_or(&absolute);
         Self::parse(&name, &text, folder)
     }
 
     fn parse(name: &str, text: &str, folder: &Path) -> Result<Self, ConfigError> {
-        let text = text.trim_start_matches('\u{feff}');
         let source = Source {
             name: name.to_owned(),
             text: text.into(),
@@ -65,23 +70,6 @@ impl FromStr for Config {
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         Self::parse("config", text, &PathBuf::new())
     }
-}
-
-fn read_text(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > MAX_BYTES {
-        let limit = ByteSize(MAX_BYTES);
-        return Err(format!(
-            "a config may be at most {limit}; if this is a model, its name must end in .onnx"
-        ));
-    }
-    let text = String::from_utf8(bytes).ok().filter(|t| !t.contains('\0'));
-    text.ok_or_else(|| {
-        "it is not UTF-8 text; if it is UTF-16 or in another encoding, save it as UTF-8".to_owned()
-    })
 }
 
 fn explain(source: &Source, error: Error) -> ConfigError {

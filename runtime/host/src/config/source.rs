@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use coreloom_text::plain;
 use ron::value::RawValue;
 use serde::de::{self, Deserializer as _};
 
-use super::{Config, ConfigError, Location, PluginChoice, plain};
+use super::{Config, ConfigError, Location, PluginChoice};
 
 /// Empty for a config built in code.
 #[derive(Clone, Default)]
@@ -60,7 +61,7 @@ impl Source {
 
 impl Config {
     /// The folder that relative paths start from: the file's, or else the working directory.
-    pub fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         &self.source.folder
     }
 

@@ -5,6 +5,7 @@ use std::path::{Component, Path};
 use coreloom_abi::CpuSet;
 
 use super::files::Files;
+use crate::topology::NUMBERS;
 
 /// Version 1 writes "no limit" as the largest whole number of pages.
 const UNLIMITED_BYTES: u64 = 1 << 62;
@@ -152,7 +153,8 @@ impl Groups<'_> {
             };
             (quota > 0 && period > 0).then(|| quota as f64 / period as f64)
         };
-        folders.iter().filter_map(quota).reduce(f64::min)
+        let tightest = folders.iter().filter_map(quota).reduce(f64::min);
+        tightest.map(|cpus| cpus.clamp(*NUMBERS.start(), *NUMBERS.end()))
     }
 
     pub fn memory_limit_bytes(&self) -> Option<u64> {

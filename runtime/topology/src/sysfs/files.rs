@@ -1,21 +1,21 @@
 //! Small files under a root, read without ever failing, with a record of those that were bad.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use coreloom_abi::{CpuId, CpuSet};
 
 /// More than `/proc/cpuinfo` takes on the largest machine that Linux runs on.
-const MAX_BYTES: u64 = 64 << 20;
+const MAX_MIB: u64 = 64;
 
 pub(crate) struct Files {
     root: PathBuf,
     /// The paths that were there but no use, by cause.
-    bad: RefCell<BTreeMap<String, Vec<String>>>,
+    bad: RefCell<BTreeMap<String, BTreeSet<String>>>,
     remarks: RefCell<Vec<String>>,
 }
 
@@ -35,7 +35,9 @@ impl Files {
     /// The file without the blanks and NUL bytes around it. A missing file is not recorded: most
     /// are optional, and the caller knows what the lack of one means.
     pub fn text(&self, path: &str) -> Option<String> {
-        match read_small_file(&self.root.join(path), MAX_BYTES) {
+        // What is mounted at `/` gives paths that would otherwise replace the root.
+        let path = path.trim_start_matches('/');
+        match coreloom_text::read_bytes(&self.root.join(path), MAX_MIB) {
             Ok(bytes) => {
                 let text = String::from_utf8_lossy(&bytes);
                 let padding = |c: char| c.is_whitespace() || c == '\0';
@@ -98,30 +100,17 @@ impl Files {
                 0 => String::new(),
                 more => format!(" and {more} more"),
             };
-            format!("could not read /{}{others}: {cause}", paths[0])
+            let first = paths.first().map_or("", String::as_str);
+            format!("could not read /{first}{others}: {cause}")
         });
         lines.chain(self.remarks.take()).collect()
     }
 
     fn reject<T>(&self, path: &str, cause: String) -> Option<T> {
         let mut bad = self.bad.borrow_mut();
-        let paths = bad.entry(cause).or_default();
-        if !paths.iter().any(|known| known == path) {
-            paths.push(path.to_owned());
-        }
+        bad.entry(cause).or_default().insert(path.to_owned());
         None
     }
-}
-
-/// Reads a file, but no more than `limit` bytes of one that never ends.
-pub(crate) fn read_small_file(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit {
-        let cause = format!("it is larger than {} MiB", limit >> 20);
-        return Err(io::Error::other(cause));
-    }
-    Ok(bytes)
 }
 
 /// Reads `00000001,000000ff`: words of 32 CPUs, the highest first.

@@ -16,6 +16,7 @@ use std::path::Path;
 
 use coreloom_abi::{CpuId, CpuSet, Error, Result};
 
+use crate::topology::MAX_CPUS;
 use crate::{LimitsReader, Origin, Topology, os};
 use cpuinfo::CpuInfo;
 use files::Files;
@@ -81,7 +82,8 @@ fn read(root: &Path, limits: &LimitsReader, last_resort: impl FnOnce() -> CpuSet
 }
 
 fn read_online(files: &Files, info: &CpuInfo, last_resort: impl FnOnce() -> CpuSet) -> CpuSet {
-    if let Some(online) = files.list(&format!("{CPUS}/online")) {
+    let is_possible = |cpus: &CpuSet| (1..=MAX_CPUS).contains(&cpus.len());
+    if let Some(online) = files.list(&format!("{CPUS}/online")).filter(is_possible) {
         return online;
     }
     // A CPU that cannot be switched off has no `online` file.
@@ -91,10 +93,10 @@ fn read_online(files: &Files, info: &CpuInfo, last_resort: impl FnOnce() -> CpuS
         (folders.filter(is_on).collect(), "the CPUs' own folders"),
         (info.processors.clone(), "/proc/cpuinfo"),
     ];
-    let found = sources.into_iter().find(|(cpus, _)| !cpus.is_empty());
+    let found = sources.into_iter().find(|(cpus, _)| is_possible(cpus));
     let (online, source) = found.unwrap_or_else(|| (last_resort(), "a guess"));
     files.remark(format!(
-        "/{CPUS}/online is missing or empty: the CPUs are taken as {online}, from {source}"
+        "/{CPUS}/online is missing or impossible: the CPUs are taken as {online}, from {source}"
     ));
     online
 }

@@ -169,6 +169,16 @@ fn no_one_damaged_file_loses_a_cpu_or_makes_a_core_low_power() {
 }
 
 #[test]
+fn what_no_machine_has_can_still_be_recorded() {
+    let tree = Tree::new("0-3");
+    tree.cores(&["0-1", "2-3"]).mhz("0-2", 4000).mhz("3", 1000);
+    tree.file("proc/self/mounts", "none / cgroup2 rw 0 0");
+    tree.file("cpu.max", "1 100000000");
+    let again = Topology::from_ron(&tree.read().to_ron()).unwrap();
+    assert_eq!((again.tiers.len(), again.quota_cpus), (1, Some(1e-6)));
+}
+
+#[test]
 fn bad_files_are_reported_once_for_each_cause() {
     let tree = meteor_lake();
     tree.each("0-9", "cpufreq/cpuinfo_max_freq", "<unknown>");

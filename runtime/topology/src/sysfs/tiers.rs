@@ -32,6 +32,7 @@ enum Pmu {
 }
 
 /// What Linux says about one CPU.
+#[derive(Clone, Copy)]
 struct Signals {
     id: CpuId,
     pmu: Option<Pmu>,
@@ -61,7 +62,16 @@ pub(super) fn read(
     drop_if_partial(files, &mut cpus, "capacity", |cpu| &mut cpu.capacity);
     drop_if_partial(files, &mut cpus, "rating", |cpu| &mut cpu.highest_perf);
     drop_if_partial(files, &mut cpus, "clock", |cpu| &mut cpu.max_khz);
-    classify(&cpus, cores)
+    classify(&alike_within_cores(&cpus, cores), cores)
+}
+
+/// A core is in one tier, so its first CPU speaks for its siblings. `cpus` is sorted.
+fn alike_within_cores(cpus: &[Signals], cores: &[CpuSet]) -> Vec<Signals> {
+    let of_core = |core: &CpuSet| {
+        let first = cpus[cpus.partition_point(|cpu| Some(cpu.id) < core.first())];
+        Vec::from_iter(core.iter().map(|id| Signals { id, ..first }))
+    };
+    cores.iter().flat_map(of_core).collect()
 }
 
 fn read_signals(
