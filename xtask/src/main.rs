@@ -8,6 +8,7 @@ mod compare;
 mod conformance;
 mod dist;
 pub mod engines;
+mod fuzz;
 mod header;
 mod lint_python;
 mod neon;
@@ -32,6 +33,8 @@ enum Task {
     Conformance(conformance::Args),
     /// Pack the command, the plugins, the C header and shell completions
     Dist,
+    /// Fuzz the parsers and the cpu device
+    Fuzz(fuzz::Args),
     /// Regenerate the C header of the plugin ABI
     Header(header::Args),
     /// Run ruff and mypy
@@ -59,6 +62,7 @@ fn main() -> anyhow::Result<()> {
         Task::Compare(args) => compare::run(args),
         Task::Conformance(args) => conformance::run(args),
         Task::Dist => dist::run(),
+        Task::Fuzz(args) => fuzz::run(args),
         Task::Header(args) => header::run(args),
         Task::LintPython => lint_python::run(),
         Task::Neon(args) => neon::run(args),
