@@ -17,7 +17,7 @@ use tempfile::TempDir;
 
 use crate::assets::{self, Python};
 use crate::engines::child::{Child, allowed_cpus};
-use crate::process;
+use crate::{gpu, process};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,6 +42,8 @@ enum Devices {
     Cpu,
     Interpreter,
     Onnxruntime,
+    /// Left out if there is no adapter, unless CORELOOM_REQUIRE_GPU is set
+    Gpu,
     /// cpu, then interpreter
     Default,
     /// cpu, then interpreter, then onnxruntime
@@ -54,6 +56,7 @@ impl Devices {
             Self::Cpu => &["cpu"],
             Self::Interpreter => &["interpreter"],
             Self::Onnxruntime => &["onnxruntime"],
+            Self::Gpu => &["gpu"],
             Self::Default => &["cpu", "interpreter"],
             Self::All => &["cpu", "interpreter", "onnxruntime"],
         }
@@ -67,6 +70,7 @@ impl Devices {
     fn least_passes(self) -> usize {
         match self {
             Self::Cpu | Self::Interpreter => 800,
+            Self::Gpu => 650,
             Self::Default => 1150,
             Self::Onnxruntime | Self::All => 1535,
         }
@@ -108,6 +112,13 @@ pub fn run(args: Args) -> Result<()> {
     let is_wanted = |it: &&Devices| args.device.is_empty() || args.device.contains(it);
     for &devices in Devices::value_variants().iter().filter(is_wanted) {
         let verdicts = suite.run(devices, &cases)?;
+        if let Some(verdict) = verdicts
+            .values()
+            .find(|it| it.detail.contains(gpu::NO_ADAPTER))
+        {
+            println!("gpu: {}", gpu::leave_out(&verdict.detail)?);
+            continue;
+        }
         let label = devices.names().join(" + ");
         let counts = report(&label, &verdicts, args.refusals);
         let bad: usize = counts.range(Outcome::Wrong..).map(|(_, count)| count).sum();
@@ -232,12 +243,13 @@ impl Suite {
     }
 
     fn config(&self, devices: Devices, case: &Path) -> String {
-        let device = match devices.has_onnxruntime() {
-            true => format!(
+        let device = match devices {
+            _ if devices.has_onnxruntime() => format!(
                 r#""onnxruntime": (driver: OnnxRuntime(library: {:?}))"#,
                 self.library
             ),
-            false => String::new(),
+            Devices::Gpu => gpu::DEVICE.to_owned(),
+            _ => String::new(),
         };
         let (path, names) = (case.join("model.onnx"), devices.names());
         let model = format!(r#""model": (path: {path:?}, run_on: Partition({names:?}))"#);

@@ -9,6 +9,7 @@ mod conformance;
 mod dist;
 pub mod engines;
 mod fuzz;
+mod gpu;
 mod header;
 mod lint_python;
 mod neon;

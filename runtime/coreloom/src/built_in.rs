@@ -19,6 +19,12 @@ const LINKED: &[Entry] = &[
 #[cfg(not(feature = "built-in"))]
 const LINKED: &[Entry] = &[];
 
+/// Those that have a feature each.
+const OPTIONAL: &[Entry] = &[
+    #[cfg(feature = "gpu")]
+    coreloom_gpu::entry,
+];
+
 /// The schedulers and devices that this build has linked in, with the defaults.
 pub fn built_in_plugins() -> Plugins {
     // SAFETY: each entry was made by the ABI's own macro, and is part of this program.
@@ -33,5 +39,5 @@ pub fn built_in_plugins() -> Plugins {
             ("interpreter".to_owned(), choice("Interpreter")),
         ],
     };
-    Plugins::new(LINKED.iter().map(link), defaults)
+    Plugins::new(LINKED.iter().chain(OPTIONAL).map(link), defaults)
 }

@@ -4,6 +4,7 @@ mod agreement;
 mod devices;
 mod examples;
 mod files;
+mod gpu;
 mod install;
 mod machines;
 mod scheduling;
@@ -39,6 +40,7 @@ pub fn run(args: Args) -> Result<()> {
     scheduling::check(&verifier);
     files::check(&verifier);
     devices::check(&verifier);
+    gpu::check(&verifier);
     examples::check(&verifier);
     machines::check(&verifier, args.recordings.as_deref());
     // Last, since `cargo install` leaves its own build where the command was.
