@@ -24,6 +24,8 @@ mod placement;
 #[cfg(target_os = "linux")]
 mod plugins;
 mod run;
+#[cfg(all(target_os = "linux", feature = "serve"))]
+mod serve;
 mod sharing;
 mod simulate;
 mod topology;

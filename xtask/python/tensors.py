@@ -76,6 +76,19 @@ class Tensors:
         np.savez(file, **arrays)
         return {}
 
+    def for_sending(self, file: str) -> object:
+        """The file's arrays in the terms of the Open Inference Protocol."""
+        inputs = [
+            {
+                "name": name,
+                "datatype": array.dtype.name.upper().replace("FLOAT", "FP"),
+                "shape": array.shape,
+                "bytes": list(array.tobytes()),
+            }
+            for name, array in np.load(file).items()
+        ]
+        return {"inputs": inputs}
+
     def largest(self, file: str, count: int) -> object:
         """The positions of the largest elements of the file's only array."""
         (array,) = np.load(file).values()

@@ -5,6 +5,7 @@
 //! | Folder | Holds |
 //! |---|---|
 //! | `peers/` | Python with ONNX, ONNX Runtime, OpenVINO and the linters |
+//! | `clients/` | Python with NVIDIA's `tritonclient` |
 //! | `export/` | Python with PyTorch, needed only to make a missing model |
 //! | `models/` | the reference models |
 //! | `node-cases/` | ONNX's own operator test cases |

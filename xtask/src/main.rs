@@ -4,6 +4,7 @@
 //! host has Cargo build a program, and starts that.
 
 pub mod assets;
+mod clients;
 mod compare;
 mod conformance;
 mod dist;
@@ -50,6 +51,8 @@ enum Task {
     Setup(setup::Args),
     /// Run a config against a virtual clock, on any machine
     Simulate(simulate::Args),
+    /// Test the server with NVIDIA's tritonclient, and follow its page of the manual
+    TestClients(clients::Args),
     /// Build the Python package's wheel, and test it in a new environment
     TestPython(wheel::Args),
     /// Check the sysfs reader against a folder of recorded machines
@@ -71,6 +74,7 @@ fn main() -> anyhow::Result<()> {
         Task::Schema => schema::run(),
         Task::Setup(args) => setup::run(args),
         Task::Simulate(args) => simulate::run(args),
+        Task::TestClients(args) => clients::run(args),
         Task::TestPython(args) => wheel::test(args),
         Task::Topologies(args) => topologies::run(args),
         Task::Verify(args) => verify::run(args),

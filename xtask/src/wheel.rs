@@ -9,7 +9,7 @@ use crate::assets::{self, Python};
 use crate::process::{self, repository};
 
 const MATURIN: &str = "maturin==1.17.0";
-const PYTEST: &str = "pytest==9.2.0";
+pub const PYTEST: &str = "pytest==9.2.0";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,7 +8,7 @@ use coreloom_abi::{CpuId, CpuSet, Priority};
 
 /// The kernel's name for a thread.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct ThreadId(#[allow(dead_code)] i32);
+pub struct ThreadId(#[allow(dead_code)] i32);
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -69,7 +69,7 @@ mod system {
         affinity::set_thread_affinity(ids).map_err(|error| io::Error::other(error.to_string()))
     }
 
-    pub(crate) fn confine(thread: ThreadId, cpus: &CpuSet) -> io::Result<()> {
+    pub fn confine(thread: ThreadId, cpus: &CpuSet) -> io::Result<()> {
         let bits = libc::c_ulong::BITS;
         let len = cpus.iter().last().map_or(0, |cpu| cpu.0 / bits) + 1;
         let mut words: Vec<libc::c_ulong> = vec![0; len as usize];
@@ -106,7 +106,7 @@ mod system {
         })
     }
 
-    pub(crate) fn this_thread() -> ThreadId {
+    pub fn this_thread() -> ThreadId {
         // SAFETY: the call has no arguments and cannot fail.
         ThreadId(unsafe { libc::syscall(libc::SYS_gettid) } as i32)
     }
@@ -155,7 +155,7 @@ mod system {
         Ok(())
     }
 
-    pub(crate) fn confine(_: ThreadId, _: &CpuSet) -> io::Result<()> {
+    pub fn confine(_: ThreadId, _: &CpuSet) -> io::Result<()> {
         Ok(())
     }
 
@@ -167,7 +167,7 @@ mod system {
         Ok(())
     }
 
-    pub(crate) fn this_thread() -> ThreadId {
+    pub fn this_thread() -> ThreadId {
         ThreadId(0)
     }
 

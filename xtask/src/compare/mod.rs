@@ -7,6 +7,7 @@ mod load;
 mod overhead;
 pub mod rounds;
 mod scaling;
+mod serving;
 pub mod solo;
 
 use std::path::PathBuf;
@@ -59,6 +60,8 @@ enum Part {
     Loops,
     /// What a request, an idle host and 1,000 loaded models cost
     Overhead,
+    /// What serving adds to a request, and how it bears ten times its capacity
+    Serving,
     /// All of these
     All,
 }
@@ -74,6 +77,7 @@ pub fn run(args: Args) -> Result<()> {
         (Part::Contest, contest::run),
         (Part::Loops, overhead::loops),
         (Part::Overhead, overhead::requests),
+        (Part::Serving, serving::run),
     ];
     let engines = Engines::new()?;
     for (part, run) in parts {

@@ -83,25 +83,29 @@ impl Child {
     }
 
     pub fn resident_mib(&self) -> Result<f64> {
-        self.memory("VmRSS:")
+        resident_mib(self.process.id())
     }
 
     /// The most that was resident since the start, or since [`reset_peak`](Self::reset_peak).
     pub fn peak_mib(&self) -> Result<f64> {
-        self.memory("VmHWM:")
+        memory(self.process.id(), "VmHWM:")
     }
 
     pub fn reset_peak(&self) -> Result<()> {
         let path = format!("/proc/{}/clear_refs", self.process.id());
         fs::write(&path, "5").with_context(|| format!("cannot write {path}"))
     }
+}
 
-    fn memory(&self, key: &str) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let value = status.lines().find_map(|line| line.strip_prefix(key));
-        let value = value.with_context(|| format!("the kernel tells no {key}"))?;
-        Ok(value.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
-    }
+pub fn resident_mib(process: u32) -> Result<f64> {
+    memory(process, "VmRSS:")
+}
+
+fn memory(process: u32, key: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
+    let value = status.lines().find_map(|line| line.strip_prefix(key));
+    let value = value.with_context(|| format!("the kernel tells no {key}"))?;
+    Ok(value.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
 }
 
 impl Drop for Child {

@@ -78,6 +78,12 @@ impl Tensors {
         Ok((png, file))
     }
 
+    /// A file's tensors as the inputs that `xtask/client` sends.
+    pub fn for_sending(&self, file: &Path) -> Result<serde_json::Value> {
+        let request = json!({"do": "for_sending", "file": file});
+        self.child.borrow_mut().ask_for("inputs", &request)
+    }
+
     /// The positions of the `count` largest elements of a file's only tensor.
     pub fn largest(&self, file: &Path, count: usize) -> Result<Vec<usize>> {
         let request = json!({"do": "largest", "file": file, "count": count});

@@ -9,6 +9,8 @@ mod plan;
 mod plugins;
 mod properties;
 mod run;
+#[cfg(all(unix, feature = "serve"))]
+mod serve;
 mod simulate;
 mod topology;
 
@@ -34,6 +36,9 @@ enum Command {
     Plugins(plugins::Args),
     /// Load the models, and show their inputs, outputs, devices and settings
     Properties(properties::Args),
+    /// Serve the models over HTTP and gRPC, by the Open Inference Protocol
+    #[cfg(all(unix, feature = "serve"))]
+    Serve(serve::Args),
     /// Predict what `bench` would report, on any machine
     Simulate(simulate::Args),
     /// Show or record a machine
@@ -50,6 +55,8 @@ impl Command {
             Self::Plan(args) => plan::run(args, out),
             Self::Plugins(args) => plugins::run(args, out),
             Self::Properties(args) => properties::run(args, out),
+            #[cfg(all(unix, feature = "serve"))]
+            Self::Serve(args) => serve::run(args, out),
             Self::Simulate(args) => simulate::run(args, out),
             Self::Topology(args) => topology::run(args, out),
             Self::Completions(args) => completions::run(args, out),

@@ -1,0 +1,196 @@
+//! Accepting connections within the limit, and closing those that are idle or no longer wanted.
+
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::Request;
+use axum::response::Response;
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto::Builder;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tower_service::Service as _;
+
+use crate::budget::Charge;
+use crate::intake::Surplus;
+use crate::lock;
+use crate::service::Service;
+
+/// So many connections beyond the limit get a probe answered, or are told why they are refused.
+const SPARE_CONNECTIONS: usize = 64;
+/// What such a connection gets to ask in, and a closing one to take its last bytes.
+const MOMENT: Duration = Duration::from_secs(1);
+const MAX_STREAMS: u32 = 1024;
+
+/// What all connections share. Each holds a clone, so the sender of `stop` can tell when all have
+/// ended.
+#[derive(Clone)]
+pub struct Door {
+    pub service: Arc<Service>,
+    pub router: Router,
+    pub stop: watch::Receiver<bool>,
+}
+
+impl Door {
+    pub async fn accept_until_stopped(mut self, listener: TcpListener) {
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                _ = self.stop.wait_for(|&stop| stop) => return,
+            };
+            match accepted {
+                Ok((stream, _)) => self.admit(stream),
+                Err(error) => {
+                    // Most likely there are too many open files, until some connection ends.
+                    tracing::warn!("cannot accept a connection: {error}");
+                    sleep(MOMENT / 10).await;
+                }
+            }
+        }
+    }
+
+    fn admit(&self, stream: TcpStream) {
+        let others = self.service.counters.connections.fetch_add(1, Relaxed);
+        let excess = others.checked_sub(self.service.settings.max_connections);
+        let connection = Arc::new(Connection {
+            service: self.service.clone(),
+            is_surplus: excess.is_some(),
+            running: AtomicUsize::new(0),
+            unsent: AtomicUsize::new(0),
+            last_progress: Mutex::new(Instant::now()),
+        });
+        if excess.is_none_or(|excess| excess < SPARE_CONNECTIONS) {
+            tokio::spawn(self.clone().serve(stream, connection));
+        }
+    }
+
+    async fn serve(mut self, stream: TcpStream, connection: Arc<Connection>) {
+        _ = stream.set_nodelay(true);
+        let mut builder = Builder::new(TokioExecutor::new());
+        (builder.http2())
+            .max_concurrent_streams(MAX_STREAMS)
+            // A client may cancel all of its requests at once.
+            .max_pending_accept_reset_streams(MAX_STREAMS as usize);
+        let (router, shared) = (self.router, connection.clone());
+        let answer = move |request| shared.clone().answer(router.clone(), request);
+        let exchange =
+            builder.serve_connection(TokioIo::new(stream), hyper::service::service_fn(answer));
+        tokio::pin!(exchange);
+
+        let patience = self.service.settings.client_timeout;
+        let unwanted = async {
+            match connection.is_surplus {
+                true => sleep(MOMENT).await,
+                false => connection.until_quiet(patience, patience).await,
+            }
+        };
+        tokio::select! {
+            _ = &mut exchange => return,
+            _ = self.stop.wait_for(|&stop| stop) => {}
+            () = unwanted => {}
+        }
+        // This alone would wait for ever for a client that does not take part.
+        exchange.as_mut().graceful_shutdown();
+        connection.note_progress();
+        tokio::select! {
+            _ = exchange => {}
+            () = connection.until_quiet(MOMENT, patience) => {}
+        }
+    }
+}
+
+struct Connection {
+    service: Arc<Service>,
+    is_surplus: bool,
+    /// Requests that have no response yet.
+    running: AtomicUsize,
+    /// Pieces of responses that the socket has not taken.
+    unsent: AtomicUsize,
+    last_progress: Mutex<Instant>,
+}
+
+impl Connection {
+    async fn answer(
+        self: Arc<Self>,
+        mut router: Router,
+        mut request: Request<Incoming>,
+    ) -> Result<Response, Infallible> {
+        let _running = Work::new(&self, |it| &it.running);
+        if self.is_surplus {
+            request.extensions_mut().insert(Surplus);
+        }
+        let response = router.call(request).await?;
+        if let Some(&cause) = response.extensions().get() {
+            self.service.counters.count(cause);
+        }
+        let track = move |bytes: Bytes| {
+            Bytes::from_owner(Unsent {
+                _charge: self.service.budget.charge(bytes.len()),
+                _work: Work::new(&self, |it| &it.unsent),
+                bytes,
+            })
+        };
+        Ok(response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&track)))))
+    }
+
+    /// Returns when no request has run for `idle`, or for `stalled` if a response is still unsent.
+    async fn until_quiet(&self, idle: Duration, stalled: Duration) {
+        loop {
+            let quiet = match self.running.load(Relaxed) {
+                0 => lock(&self.last_progress).elapsed(),
+                _ => Duration::ZERO,
+            };
+            if quiet >= idle && (quiet >= stalled || self.unsent.load(Relaxed) == 0) {
+                return;
+            }
+            sleep(idle.checked_sub(quiet).unwrap_or(idle)).await;
+        }
+    }
+
+    fn note_progress(&self) {
+        *lock(&self.last_progress) = Instant::now();
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.service.counters.connections.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Is counted in one of a connection's counters until it is dropped.
+struct Work(Arc<Connection>, fn(&Connection) -> &AtomicUsize);
+
+impl Work {
+    fn new(connection: &Arc<Connection>, counter: fn(&Connection) -> &AtomicUsize) -> Self {
+        counter(connection).fetch_add(1, Relaxed);
+        Self(connection.clone(), counter)
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        self.0.note_progress();
+        self.1(&self.0).fetch_sub(1, Relaxed);
+    }
+}
+
+struct Unsent {
+    bytes: Bytes,
+    _charge: Charge,
+    _work: Work,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
