@@ -67,7 +67,17 @@ impl StepDevice for Cpu {
         setting: &Setting,
         shapes: &[Vec<usize>],
     ) -> Result<Description> {
-        let program = self.program(model, setting, Purpose::Describe)?;
+        let isa = match setting.machine.isa {
+            coreloom_abi::Isa::Avx512 => Isa::Avx512,
+            coreloom_abi::Isa::Avx2 => Isa::Avx2,
+            coreloom_abi::Isa::Neon => Isa::Neon,
+            _ => Isa::Portable,
+        };
+        let isa = match (isa, max_isa()?) {
+            (Isa::Avx2 | Isa::Avx512, Isa::Neon) => Isa::Portable,
+            (isa, max) => isa.min(max),
+        };
+        let program = self.program(model, setting, Purpose::Describe(isa))?;
         let stage = program.plan(shapes)?;
         if let Some(node) = program.flow.waiting_node(&stage) {
             return Err(Error::new(format!(

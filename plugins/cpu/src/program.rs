@@ -138,3 +138,36 @@ impl coreloom_abi::Program for Program {
         lock(&self.arenas).clear();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use coreloom_graph::{GraphBuilder, dims};
+    use coreloom_kernels::{Isa, Kernels};
+
+    use super::*;
+    use crate::compile::{self, Purpose};
+    use crate::plan::Target;
+    use crate::request::run_here;
+
+    #[test]
+    fn what_is_kept_levels_off_however_many_shapes_come() {
+        let mut graph = GraphBuilder::new(17);
+        let x = graph.input("x", DType::F32, dims!["rows", "columns"]);
+        let hidden = graph.op("Softmax", &[x]);
+        let y = graph.op("Softmax", &[hidden]);
+        graph.output("y", y);
+        let target = Target {
+            kernels: Kernels::up_to(Isa::Portable),
+            l2_bytes: 1 << 20,
+            cores: 1,
+        };
+        let program = compile::program(graph.build().unwrap(), target, Purpose::Run, None, true);
+        let (program, zeros) = (program.unwrap(), vec![0f32; 40 * 40]);
+        for (rows, columns) in (1..=40).flat_map(|rows| (1..=40).map(move |it| (rows, it))) {
+            let x = Tensor::from_slice([rows, columns], &zeros[..rows * columns]).unwrap();
+            run_here(&program, vec![x]).unwrap();
+        }
+        assert_eq!(lock(&program.plans).len(), PLAN_CACHE_ENTRIES);
+        assert_eq!(lock(&program.arenas).len(), 1);
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use coreloom_abi::{DType, Device, Machine, Progress, Setting, StepDevice, Tensor};
+use coreloom_abi::{DType, Device, Isa, Machine, Progress, Setting, StepDevice, Tensor};
 use coreloom_graph::{GraphBuilder, dims};
 
 use crate::Cpu;
@@ -166,4 +166,24 @@ fn a_node_cannot_pose_as_a_fused_one() {
             .unwrap();
         assert!(refusals[0].reason.contains("ONNX does not define"), "{op}");
     }
+}
+
+#[test]
+fn a_description_is_for_the_given_machine_and_not_for_this_one() {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F32, dims![4096, 64]);
+    let weight = graph.tensor(random(&[64, 1], 1));
+    let y = graph.op("MatMul", &[x, weight]);
+    graph.output("y", y);
+    let graph = graph.build().unwrap();
+    let bytes = [Isa::Neon, Isa::Avx2, Isa::Avx512].map(|isa| {
+        let mut setting = Setting::new(Machine::flat(1));
+        setting.machine.isa = isa;
+        let described = Cpu::default().describe(graph.to_model(), &setting, &[vec![4096, 64]]);
+        let steps = described.unwrap().steps;
+        steps.iter().map(|(_, work)| work.bytes).sum::<u64>()
+    });
+    // The one column is padded to a whole vector, unless the user has set a limit.
+    let is_limited = std::env::var_os("CORELOOM_MAX_ISA").is_some();
+    assert!(is_limited || bytes[0] < bytes[1] && bytes[1] < bytes[2]);
 }

@@ -142,6 +142,12 @@ impl Pool {
         &self.0.shared
     }
 
+    /// What each worker holds for as long as it runs.
+    #[cfg(all(test, not(feature = "loom")))]
+    pub(crate) fn watch_shared(&self) -> std::sync::Weak<Shared> {
+        Arc::downgrade(&self.0.shared)
+    }
+
     pub(crate) fn limits(&self) -> Arc<Limits> {
         unpoisoned(self.0.staff.lock()).limits.clone()
     }

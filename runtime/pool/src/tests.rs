@@ -439,6 +439,28 @@ fn a_refused_pin_is_an_error_only_if_the_user_named_the_cpu() {
 }
 
 #[test]
+fn a_start_that_fails_halfway_is_an_error_and_leaves_no_worker() {
+    let (unpinnable, unknown) = (9000, 9001);
+    let cpus = real_cpus().iter().take(3).collect::<Vec<_>>();
+    let machine = cpus.iter().copied().chain([CpuId(unpinnable)]);
+    let machine = Machine::new(machine.map(coreloom_abi::Cpu::new).collect());
+    for (started, bad) in (0..=cpus.len()).flat_map(|it| [(it, unpinnable), (it, unknown)]) {
+        let pool = Pool::new(machine.clone());
+        let mut wanted = layout([bad], false);
+        wanted.streams[0]
+            .cpus
+            .splice(..0, cpus[..started].iter().copied());
+        wanted.must_pin = true;
+        let error = pool.tenant(wanted).err().unwrap();
+        assert!(error.message.contains(&format!("CPU {bad}")), "{error}");
+        assert!(pool.threads() >= started);
+        let shared = pool.watch_shared();
+        drop(pool);
+        assert!(shared.upgrade().is_none(), "a worker still runs");
+    }
+}
+
+#[test]
 fn under_stress_every_unit_runs_once_and_every_job_ends_once() {
     const WORKERS: u32 = 20;
     let pool = floating_pool(WORKERS);

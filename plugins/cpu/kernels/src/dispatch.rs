@@ -32,6 +32,14 @@ impl Isa {
         }
     }
 
+    /// The vectors across one tile of a product.
+    pub(crate) const fn tile_vectors(self) -> usize {
+        match self {
+            Self::Portable | Self::Avx2 => 2,
+            Self::Neon | Self::Avx512 => 4,
+        }
+    }
+
     fn is_present(self) -> bool {
         match self {
             Self::Portable => true,
@@ -51,17 +59,18 @@ impl Isa {
     }
 }
 
-/// The kernels for one instruction set. Having one proves that this CPU can run them.
+/// The kernels for one instruction set. They run only if this CPU has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernels {
     isa: Isa,
+    pub(crate) can_run: bool,
 }
 
 impl Kernels {
     /// Every set that this CPU can run, narrowest first.
     pub fn available() -> impl Iterator<Item = Self> {
         let present = Isa::ALL.into_iter().filter(|isa| isa.is_present());
-        present.map(|isa| Self { isa })
+        present.map(|isa| Self { isa, can_run: true })
     }
 
     /// The widest set that this CPU can run, up to `max`.
@@ -72,6 +81,12 @@ impl Kernels {
         best.expect("the portable kernels run anywhere")
     }
 
+    /// Those of another machine, which tell their sizes and panic if they are run.
+    pub fn on_paper(isa: Isa) -> Self {
+        let can_run = false;
+        Self { isa, can_run }
+    }
+
     pub fn isa(self) -> Isa {
         self.isa
     }
@@ -80,7 +95,8 @@ impl Kernels {
     /// As `kernel` requires.
     #[inline]
     pub(crate) unsafe fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        // SAFETY: `self` proves that the instructions are present.
+        assert!(self.can_run);
+        // SAFETY: so the instructions are present.
         unsafe {
             match self.isa {
                 #[cfg(target_arch = "x86_64")]

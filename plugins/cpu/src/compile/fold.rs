@@ -87,7 +87,7 @@ impl Folder {
         }
         self.spare_bytes -= grown;
         let are_floats = stage.outputs().iter().all(|view| view.dtype == DType::F32);
-        if self.purpose == Purpose::Describe && !is_small && (are_floats || reads_blank) {
+        if self.purpose != Purpose::Run && !is_small && (are_floats || reads_blank) {
             self.blanks.extend(node.writes());
             // Zeroed pages cost nothing until they are touched.
             let blank = stage.outputs().iter().map(|view| {
@@ -120,7 +120,7 @@ fn program(
         target,
         &mut Weights {
             store,
-            spare_bytes: 0,
+            ..Weights::absent()
         },
     )?;
     Ok(Program::new(flow, Vec::new(), 0))

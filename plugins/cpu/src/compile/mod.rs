@@ -2,8 +2,9 @@
 
 pub mod fold;
 
-use coreloom_abi::{DType, Error, Refusal, Result};
+use coreloom_abi::{DType, Error, Level, Refusal, Result, log};
 use coreloom_graph::{Graph, Node, ValueId};
+use coreloom_kernels::{Isa, Kernels};
 
 use crate::memory::{Block, WeightStore};
 use crate::ops::{self, Site, Weights};
@@ -17,8 +18,9 @@ const SMALL_BYTES: usize = 64 << 10;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Run,
-    /// Planning only: large weights are neither computed, packed nor copied.
-    Describe,
+    /// Planning only, for a machine with these instructions: large weights are neither computed,
+    /// packed nor copied.
+    Describe(Isa),
 }
 
 pub fn refusals(mut graph: Graph, target: Target) -> Vec<Refusal> {
@@ -50,7 +52,7 @@ pub fn estimate(graph: &Graph) -> u64 {
 
 pub fn program(
     mut graph: Graph,
-    target: Target,
+    mut target: Target,
     purpose: Purpose,
     memory_bytes: Option<u64>,
     winograd: bool,
@@ -66,13 +68,25 @@ pub fn program(
     let spare_bytes = spare(graph.weight_bytes());
     fold::constants(&mut graph, target, purpose, spare_bytes)?;
     rewrite::fuse(&mut graph);
+    // Only now, since folding computes on this machine.
+    if let Purpose::Describe(isa) = purpose {
+        target.kernels = Kernels::on_paper(isa);
+    }
 
     let least = estimate(&graph);
     let mut weights = Weights {
         store: (purpose == Purpose::Run).then(|| WeightStore::new(least)),
         spare_bytes: if winograd { spare(least) } else { 0 },
+        subnormals: 0,
     };
     let flow = lower(graph, target, &mut weights)?;
+    if weights.subnormals > 0 {
+        let count = weights.subnormals;
+        log(
+            Level::Info,
+            &format!("subnormal weights taken as zero: {count}"),
+        );
+    }
     let bytes = weights.store.map_or(0, |store| store.used_bytes());
     Ok(Program::new(flow, input_types, bytes))
 }

@@ -12,6 +12,8 @@ pub struct Weights {
     pub store: Option<WeightStore>,
     /// What transforms that expand weights may still add.
     pub spare_bytes: u64,
+    /// How many subnormal weights have been taken as zero.
+    pub subnormals: usize,
 }
 
 impl Weights {
@@ -19,6 +21,7 @@ impl Weights {
         Self {
             store: None,
             spare_bytes: 0,
+            subnormals: 0,
         }
     }
 
@@ -43,6 +46,18 @@ impl Weights {
             shape: shape.to_vec(),
             block,
         })
+    }
+
+    /// The same for the factors of products, where `fill` says how many it took as zero.
+    pub fn pack_factors(
+        &mut self,
+        shape: &[usize],
+        fill: impl FnOnce(&mut [f32]) -> usize,
+    ) -> Result<Weight> {
+        let mut subnormals = 0;
+        let weight = self.pack(shape, |packed| subnormals = fill(packed))?;
+        self.subnormals += subnormals;
+        Ok(weight)
     }
 }
 

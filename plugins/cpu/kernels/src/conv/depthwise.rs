@@ -36,14 +36,14 @@ impl Depthwise {
 impl Kernels {
     /// Packs one filter for each channel into `packed_len(taps, outputs)` floats: for each vector
     /// of channels, its taps.
-    pub fn pack_depthwise(self, filters: Filters<'_>, packed: &mut [f32]) {
+    pub fn pack_depthwise(self, filters: Filters<'_>, packed: &mut [f32]) -> usize {
         let lanes = self.isa().lanes();
         filters.for_each_panel(self, |first, width, panel| {
             for (index, vector) in panel.chunks_exact(lanes).enumerate() {
                 let (tap, channel) = (index * lanes / width, first + index * lanes % width);
                 packed[channel * filters.taps + tap * lanes..][..lanes].copy_from_slice(vector);
             }
-        });
+        })
     }
 
     /// # Safety

@@ -124,11 +124,16 @@ impl Filters<'_> {
     }
 
     /// Calls `take` with each packed panel's first output and its width. Its rows are in the
-    /// file's order, by channel and then by tap.
-    fn for_each_panel(&self, kernels: Kernels, mut take: impl FnMut(usize, usize, &[f32])) {
+    /// file's order, by channel and then by tap. Like those who call it, it returns how many
+    /// subnormal weights it took as zero.
+    fn for_each_panel(
+        &self,
+        kernels: Kernels,
+        mut take: impl FnMut(usize, usize, &[f32]),
+    ) -> usize {
         let (depth, full) = (self.channels * self.taps, kernels.panel_width());
         assert_eq!(self.bytes.len(), self.outputs * depth * size_of::<f32>());
-        let mut panel = Vec::new();
+        let (mut panel, mut subnormals) = (Vec::new(), 0);
         for first in (0..self.outputs).step_by(full) {
             let columns = full.min(self.outputs - first);
             panel.resize(kernels.packed_len(depth, columns), 0.0);
@@ -138,8 +143,8 @@ impl Filters<'_> {
                 .cast::<f32>()
                 .wrapping_add(first * depth);
             // SAFETY: the size of `bytes` was checked.
-            unsafe {
-                kernels.pack(
+            subnormals += unsafe {
+                kernels.pack_weight(
                     Strided {
                         start,
                         strides: [1, depth as isize],
@@ -154,6 +159,7 @@ impl Filters<'_> {
                 for row in panel.chunks_exact_mut(width) {
                     for (weight, scale) in row.iter_mut().zip(&scales[first..]) {
                         let scaled = *weight * scale;
+                        subnormals += usize::from(scaled.is_subnormal());
                         *weight = if scaled.abs() < f32::MIN_POSITIVE {
                             0.0
                         } else {
@@ -164,12 +170,13 @@ impl Filters<'_> {
             }
             take(first, width, &panel);
         }
+        subnormals
     }
 }
 
 impl Kernels {
     /// Packs filters as the right operand of a product whose depth runs by tap and then by channel.
-    pub fn pack_filters(self, filters: Filters<'_>, packed: &mut [f32]) {
+    pub fn pack_filters(self, filters: Filters<'_>, packed: &mut [f32]) -> usize {
         let Filters { channels, taps, .. } = filters;
         filters.for_each_panel(self, |first, width, panel| {
             let packed = &mut packed[first * channels * taps..];
@@ -177,7 +184,7 @@ impl Kernels {
                 let place = index % taps * channels + index / taps;
                 packed[place * width..][..width].copy_from_slice(row);
             }
-        });
+        })
     }
 }
 

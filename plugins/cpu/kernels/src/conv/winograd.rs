@@ -51,7 +51,7 @@ impl Image {
 
 impl Kernels {
     /// Packs 3x3 filters as one right operand for each point.
-    pub fn pack_winograd(self, tile: Winograd, filters: Filters<'_>, packed: &mut [f32]) {
+    pub fn pack_winograd(self, tile: Winograd, filters: Filters<'_>, packed: &mut [f32]) -> usize {
         let matrix_len = self.packed_len(filters.channels, filters.outputs);
         assert!(filters.taps == 9 && packed.len() == tile.points() * matrix_len);
         filters.for_each_panel(self, |first, width, panel| {
@@ -63,7 +63,7 @@ impl Kernels {
                     Winograd::Four => self.run(FilterPoints::<6> { panel, width, to }),
                 }
             }
-        });
+        })
     }
 
     /// Writes the points of the inputs from `corner`, which may be in the padding. `points` is the

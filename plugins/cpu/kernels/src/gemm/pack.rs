@@ -22,8 +22,7 @@ impl Kernels {
 
     /// The columns of a full panel.
     pub fn panel_width(self) -> usize {
-        // SAFETY: the kernel touches no memory.
-        unsafe { self.run(PanelWidth) }
+        self.isa().tile_vectors() * self.isa().lanes()
     }
 
     /// Subnormal numbers become 0, because multiplying by them is very slow on some CPUs.
@@ -31,10 +30,36 @@ impl Kernels {
     /// # Safety
     /// `matrix` has `depth` rows of `columns` floats.
     pub unsafe fn pack(self, matrix: Strided, depth: usize, columns: usize, packed: &mut [f32]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.pack_and_count::<false>(matrix, depth, columns, packed) };
+    }
+
+    /// The same for a constant, and says how many subnormal numbers it had.
+    ///
+    /// # Safety
+    /// As for [`Kernels::pack`].
+    pub unsafe fn pack_weight(
+        self,
+        matrix: Strided,
+        depth: usize,
+        columns: usize,
+        packed: &mut [f32],
+    ) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { self.pack_and_count::<true>(matrix, depth, columns, packed) }
+    }
+
+    unsafe fn pack_and_count<const COUNTS: bool>(
+        self,
+        matrix: Strided,
+        depth: usize,
+        columns: usize,
+        packed: &mut [f32],
+    ) -> usize {
         assert_eq!(packed.len(), self.packed_len(depth, columns));
         // SAFETY: the caller's promise.
         unsafe {
-            self.run(Pack {
+            self.run(Pack::<COUNTS> {
                 matrix,
                 depth,
                 columns,
@@ -44,28 +69,19 @@ impl Kernels {
     }
 }
 
-struct PanelWidth;
-
-impl Kernel for PanelWidth {
-    type Output = usize;
-
-    unsafe fn run<V: Vector>(self) -> usize {
-        V::TILE_VECTORS * V::LANES
-    }
-}
-
-struct Pack {
+struct Pack<const COUNTS: bool> {
     matrix: Strided,
     depth: usize,
     columns: usize,
     packed: *mut f32,
 }
 
-impl Kernel for Pack {
-    type Output = ();
+impl<const COUNTS: bool> Kernel for Pack<COUNTS> {
+    type Output = usize;
 
     #[inline(always)]
-    unsafe fn run<V: Vector>(self) {
+    unsafe fn run<V: Vector>(self) -> usize {
+        let mut subnormals = 0;
         let (panel_width, [row_stride, column_stride]) =
             (V::TILE_VECTORS * V::LANES, self.matrix.strides);
         // A few rows at a time, so that both sides stay in cache.
@@ -93,15 +109,23 @@ impl Kernel for Pack {
                         );
                         (from, stride) = (to, width as isize);
                     }
+                    let mut found = V::splat(0.0);
                     for row in 0..rows {
                         for_vectors!(V, columns, |at, count| {
                             let x = V::load_some(from.offset(row as isize * stride).add(at), count);
-                            flush(x).store(to.add(row * width + at))
+                            let kept = flush(x);
+                            if COUNTS {
+                                let lost = kept.abs().if_less(x.abs(), x.of(1.0), x.of(0.0));
+                                found = found.add(lost);
+                            }
+                            kept.store(to.add(row * width + at))
                         });
                     }
+                    subnormals += if COUNTS { found.sum() as usize } else { 0 };
                 }
             }
         }
+        subnormals
     }
 }
 
@@ -142,7 +166,7 @@ mod tests {
                 strides: [3, 1],
             };
             // SAFETY: the matrix is one row of three.
-            unsafe { kernels.pack(matrix, 1, 3, &mut packed) };
+            assert_eq!(unsafe { kernels.pack_weight(matrix, 1, 3, &mut packed) }, 1);
             assert_eq!(packed[..4], [0.0, -2.0, 1e-37, 0.0]);
         }
     }

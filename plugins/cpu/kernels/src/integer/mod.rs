@@ -57,6 +57,8 @@ pub struct IntegerGemm {
 impl Kernels {
     pub fn integers(self) -> Integers {
         let has_dot = match self.isa() {
+            // A topology does not say, and most machines have them.
+            isa if !self.can_run => isa != Isa::Portable,
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => is_x86_feature_detected!("avx512vnni"),
             #[cfg(target_arch = "x86_64")]
@@ -127,7 +129,8 @@ impl Integers {
     pub unsafe fn gemm(self, gemm: &IntegerGemm) {
         let mut gemm = *gemm;
         gemm.input.zero -= self.input_shift();
-        // SAFETY: the caller's promise, and `self` proves that the instructions are present.
+        assert!(self.kernels.can_run);
+        // SAFETY: the caller's promise, and the instructions are present.
         unsafe {
             match (self.kernels.isa(), self.has_dot) {
                 #[cfg(target_arch = "x86_64")]

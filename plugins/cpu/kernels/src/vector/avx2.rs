@@ -9,7 +9,7 @@ pub struct Avx2(pub __m256);
 
 impl Vector for Avx2 {
     const LANES: usize = 8;
-    const TILE_VECTORS: usize = 2;
+    const TILE_VECTORS: usize = crate::Isa::Avx2.tile_vectors();
 
     #[inline(never)]
     #[target_feature(enable = "avx2,fma")]

@@ -9,7 +9,7 @@ pub struct Avx512(pub __m512);
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
-    const TILE_VECTORS: usize = 4;
+    const TILE_VECTORS: usize = crate::Isa::Avx512.tile_vectors();
 
     #[inline(never)]
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]

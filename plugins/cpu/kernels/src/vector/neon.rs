@@ -9,7 +9,7 @@ pub struct Neon(pub float32x4_t);
 
 impl Vector for Neon {
     const LANES: usize = 4;
-    const TILE_VECTORS: usize = 4;
+    const TILE_VECTORS: usize = crate::Isa::Neon.tile_vectors();
 
     #[inline(never)]
     unsafe fn enter<K: Kernel>(kernel: K) -> K::Output {

@@ -19,7 +19,7 @@ macro_rules! lanewise {
 
 impl Vector for Portable {
     const LANES: usize = 4;
-    const TILE_VECTORS: usize = 2;
+    const TILE_VECTORS: usize = crate::Isa::Portable.tile_vectors();
 
     #[inline(never)]
     unsafe fn enter<K: Kernel>(kernel: K) -> K::Output {

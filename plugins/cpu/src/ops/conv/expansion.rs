@@ -39,7 +39,7 @@ impl Expansion {
         };
         let weight = site
             .weights
-            .pack(&[kernels.packed_len(depth, columns)], |to| {
+            .pack_factors(&[kernels.packed_len(depth, columns)], |to| {
                 kernels.pack_filters(filters, to)
             })?;
         Ok(Some(Self {

@@ -164,7 +164,7 @@ fn pack(
         ),
     };
     let scales = site.take_constant(SCALE).and_then(Constant::to_f32s);
-    let weight = site.weights.pack(&shape, |packed: &mut [f32]| {
+    let weight = site.weights.pack_factors(&shape, |packed| {
         let all = Filters {
             bytes: &constant.bytes,
             scales: scales.as_deref(),
@@ -176,9 +176,11 @@ fn pack(
             Method::Winograd(tile) => kernels.pack_winograd(tile, all, packed),
             Method::Depthwise => kernels.pack_depthwise(all, packed),
             Method::Direct => {
-                for (group, packed) in packed.chunks_exact_mut(shape[1]).enumerate() {
-                    kernels.pack_filters(all.part(group * columns..(group + 1) * columns), packed);
-                }
+                let groups = packed.chunks_exact_mut(shape[1]).enumerate();
+                let part = |group: usize| all.part(group * columns..(group + 1) * columns);
+                groups
+                    .map(|(group, to)| kernels.pack_filters(part(group), to))
+                    .sum()
             }
         }
     })?;

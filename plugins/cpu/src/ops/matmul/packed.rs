@@ -51,7 +51,8 @@ impl PackedWeight {
         );
         let mut shape = parts[0].shape[..parts[0].shape.len() - 2].to_vec();
         shape.push(kernels.packed_len(depth, columns));
-        let weight = weights.pack(&shape, |mut packed: &mut [f32]| {
+        let weight = weights.pack_factors(&shape, |mut packed| {
+            let mut subnormals = 0;
             for &part in parts.iter().filter(|part| !part.is_empty()) {
                 let (_, columns) = size(part);
                 for matrix in part.bytes.chunks_exact(4 * depth * columns) {
@@ -66,11 +67,17 @@ impl PackedWeight {
                         strides,
                     };
                     // SAFETY: `matrix` has that many floats.
-                    unsafe {
-                        kernels.pack(from, depth, columns, to.expect("there is room for each"))
+                    subnormals += unsafe {
+                        kernels.pack_weight(
+                            from,
+                            depth,
+                            columns,
+                            to.expect("there is room for each"),
+                        )
                     };
                 }
             }
+            subnormals
         })?;
         Ok(Self {
             weight,
