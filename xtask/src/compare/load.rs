@@ -6,7 +6,7 @@ use super::rounds::{alternate, median, ratios};
 use super::{Args, Row};
 use crate::engines::{Effort, Engines, Library, MODEL, Peer, Setup, Shape};
 
-const ROWS: &[&str] = &[
+pub const ROWS: &[&str] = &[
     "resnet50",
     "resnet18",
     "mobilenetv3",
@@ -60,7 +60,7 @@ fn first_answer(args: &Args, engines: &Engines, row: &Row, cpus: &[usize]) -> Re
             Some(_) => engine.child.resident_mib()?,
             None => 0.0,
         };
-        let ms = engine.open()? + engine.time(MODEL, &inputs.file, Effort::ONE_REQUEST)?[0][0];
+        let ms = engine.first_answer(&inputs.file)?;
         Ok([ms, engine.child.peak_mib()? - baseline])
     })?;
     print!("{:17}", row.label());

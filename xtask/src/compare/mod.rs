@@ -2,6 +2,7 @@
 //!
 //! A machine's speed drifts, so engines take short turns, and only ratios within a round count.
 
+mod auto;
 mod contest;
 mod load;
 mod overhead;
@@ -50,6 +51,8 @@ enum Part {
     Avx2,
     /// Time to the first answer, peak memory, and the cost of a new sequence length
     Load,
+    /// What a slow device adds to the time to the first answer under Auto
+    Auto,
     /// Requests a second in each engine's throughput mode
     Throughput,
     /// How time and memory grow with the batch and the sequence length
@@ -72,6 +75,7 @@ pub fn run(args: Args) -> Result<()> {
         (Part::Solo, solo::latency),
         (Part::Avx2, solo::latency_with_avx2),
         (Part::Load, load::run),
+        (Part::Auto, auto::run),
         (Part::Throughput, solo::throughput),
         (Part::Scaling, scaling::run),
         (Part::Contest, contest::run),

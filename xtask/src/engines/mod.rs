@@ -154,6 +154,11 @@ impl Engine {
         self.child.ask_for("ms", &self.setup.open)
     }
 
+    /// Opens the models and runs [`MODEL`] once, and tells how many milliseconds both took.
+    pub fn first_answer(&mut self, inputs: &Path) -> Result<f64> {
+        Ok(self.open()? + self.time(MODEL, inputs, Effort::ONE_REQUEST)?[0][0])
+    }
+
     /// Runs [`MODEL`] once, and writes its outputs.
     pub fn answer(&mut self, inputs: &Path, outputs: &Path) -> Result<()> {
         let request = json!({"do": "answer", "model": MODEL, "inputs": inputs, "outputs": outputs});
