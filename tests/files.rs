@@ -1,14 +1,15 @@
 //! The ways in which real ONNX files are written, each run on both default devices.
 
-use coreloom::{DType, Host, Tensor, f16};
+use coreloom::config::ModelConfig;
+use coreloom::{Config, DType, Host, Tensor, f16};
 use coreloom_graph::proto::tensor_proto::DataLocation;
 use coreloom_graph::proto::{FunctionProto, GraphProto, ModelProto, StringStringEntryProto};
 use coreloom_graph::{GraphBuilder, ValueId, dims};
 use prost::Message;
 
-use crate::devices::{INTERPRETER, answer, bytes, list, load, open};
+use crate::devices::{INTERPRETER, answer, bytes, list, load, open, setup};
 use crate::models;
-use crate::support::{Folder, assert_mentions};
+use crate::support::{Folder, assert_mentions, finish};
 
 /// The model on the default devices, and on the interpreter alone.
 fn hosts(model: &[u8]) -> [Host; 2] {
@@ -95,6 +96,87 @@ fn external_data_is_found_beside_the_model_and_nowhere_else() {
         &failure("other/model.onnx"),
         &["outside the model's folder"],
     );
+}
+
+#[test]
+fn a_model_in_memory_gets_its_external_data_from_a_resolver() {
+    let start = |model| Host::with_setup(Config::new().with_model("model", model), setup());
+    assert_is_affine(&start(ModelConfig::from_bytes(affine(|_| {}))).unwrap());
+    let (model, data) = with_external_data("weights.bin");
+    let error = start(ModelConfig::from_bytes(model.clone())).unwrap_err();
+    assert_mentions(&error.to_string(), &["weights.bin", "no resolver"]);
+    let error = start(ModelConfig::from_bytes_with(model.clone(), |_| Ok([0; 4]))).unwrap_err();
+    assert_mentions(&error.to_string(), &["weights.bin", "truncated"]);
+
+    let (asked, names) = std::sync::mpsc::channel();
+    let config = ModelConfig::from_bytes_with(model, move |name| {
+        asked.send(name.to_owned()).unwrap();
+        Ok(data.clone())
+    });
+    let host = start(config.clone()).unwrap();
+    let weights = host.memory().weights;
+    host.load("twin", config).unwrap();
+    host.reload(host.plan().config.clone()).unwrap();
+    assert_is_affine(&host);
+    assert_eq!(host.memory().weights, weights);
+    assert_eq!(Vec::from_iter(names.try_iter()), ["weights.bin"]);
+    let other = ModelConfig::from_bytes(models::rectifier());
+    host.load("model", other).unwrap();
+    assert!(answer(&host, &[("x", list(&[10f32, 20.0]))]).is_err());
+}
+
+#[test]
+fn a_weight_can_be_replaced_only_if_the_config_makes_it_overridable() {
+    let model = affine(|model| {
+        let graph = main_graph(model);
+        graph.initializer[0].name = Some("shift".into());
+        graph.node[0].input[1] = "shift".into();
+        graph.input.push(graph.input[0].clone());
+        graph.input[1].name = Some("shift".into());
+    });
+    let inputs = [("x", list(&[10f32, 20.0])), ("shift", list(&[0f32, 0.0]))];
+    for device in ["", INTERPRETER] {
+        let fields = format!(r#"overridable: ["shift"], shapes: {{"x": [2]}}, {device}"#);
+        let host = load(&model, "", &fields).unwrap();
+        assert_eq!(answer(&host, &inputs).unwrap(), [list(&[30f32, 80.0])]);
+        assert_is_affine(&host);
+        let mut properties = host.model("model").unwrap().properties().unwrap();
+        assert_eq!(properties.inputs.len(), 1);
+        // The file is the same, and the graph is not.
+        let folder = Folder::new();
+        properties.config.path = folder.write("again.onnx", &model);
+        host.load("twin", properties.config.clone()).unwrap();
+        properties.config.overridable.clear();
+        host.load("model", properties.config).unwrap();
+        assert_mentions(&answer(&host, &inputs).unwrap_err().to_string(), &["shift"]);
+        assert!(host.model("twin").unwrap().run(&inputs).is_ok());
+    }
+    for (names, why) in [
+        (r#""shif""#, r#"did you mean "shift""#),
+        (r#""x""#, "no weight"),
+    ] {
+        let error = load(&model, "", &format!("overridable: [{names}]")).unwrap_err();
+        assert_mentions(&error.to_string(), &["cannot be overridable", why]);
+    }
+}
+
+#[test]
+fn subnormal_weights_are_taken_as_zero_and_counted() {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F32, dims![1, 1, 1, 3]);
+    let filter = graph.constant([2, 1, 1, 1], vec![1.0, -1e-40f32]);
+    let matrix = graph.constant([3, 1], vec![1e-40f32, 0.0, 1e-44]);
+    let features = graph.op("Conv", &[x, filter]);
+    let y = graph.op("MatMul", &[features, matrix]);
+    graph.output("y", y);
+    let (folder, model) = (Folder::new(), bytes(&graph));
+    let huge = [("x", Tensor::new([1, 1, 1, 3], vec![1e30f32; 3]).unwrap())];
+    let outputs = answer(&load(&model, "", "").unwrap(), &huge).unwrap();
+    assert_eq!(outputs[0].as_slice::<f32>().unwrap(), [0.0, 0.0]);
+    folder.write("model.onnx", model);
+    let mut command = folder.command(&["run", "model.onnx"]);
+    let logged = finish(command.env("CORELOOM_LOG", "info")).stderr;
+    assert_mentions(&logged, &["subnormal weights taken as zero: 3"]);
 }
 
 #[cfg(unix)]

@@ -14,3 +14,4 @@ mod reloads;
 mod requests;
 mod rig;
 mod stress;
+mod surroundings;

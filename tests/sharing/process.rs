@@ -13,7 +13,7 @@ use super::rig::{Rig, ask, eventually, fate};
 use crate::models::noise;
 use crate::support::{Folder, assert_mentions, finish};
 
-fn alone(test: impl FnOnce()) {
+pub fn alone(test: impl FnOnce()) {
     const MARK: &str = "TEST_HAS_ITS_OWN_PROCESS";
     if std::env::var_os(MARK).is_some() {
         return test();
@@ -39,7 +39,7 @@ fn threads() -> usize {
     entries("/proc/self/task")
 }
 
-fn status(key: &str) -> String {
+pub fn status(key: &str) -> String {
     let status = fs::read_to_string("/proc/thread-self/status").unwrap();
     let value = status.lines().find_map(|line| line.strip_prefix(key));
     value.unwrap().trim_end_matches("kB").trim().to_owned()
@@ -160,6 +160,8 @@ fn a_second_host_cannot_take_held_cores_and_the_caller_is_never_changed() {
         drop(first);
         rig.host(&holding("second"));
         assert_eq!(status("Cpus_allowed_list:"), mask);
+        let subnormal = std::hint::black_box(f32::MIN_POSITIVE) / 4.0;
+        assert_eq!(subnormal.to_bits(), 1 << 21);
     });
 }
 

@@ -2,6 +2,8 @@
 
 use std::ops::{Index, IndexMut};
 
+use coreloom_abi::Tensor;
+
 use crate::{Constant, Node, Value, ValueId};
 
 /// A model, a part of one, or the body of an `If`, `Loop` or `Scan`. Index it with a [`ValueId`].
@@ -15,6 +17,8 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     pub values: Vec<Value>,
     pub inputs: Vec<ValueId>,
+    /// What the last so many inputs are if a request leaves them out. Devices never see these.
+    pub defaults: Vec<Tensor<'static>>,
     /// An output may also be an input, a capture or a constant, and may appear twice.
     pub outputs: Vec<ValueId>,
     /// In a body, `captures[i]` stands for [`Node::captures`]`[i]` of the node that owns it, and
@@ -26,6 +30,11 @@ impl Graph {
     pub fn add_value(&mut self, value: Value) -> ValueId {
         self.values.push(value);
         ValueId(self.values.len() - 1)
+    }
+
+    /// The inputs that have no default.
+    pub fn required_inputs(&self) -> &[ValueId] {
+        &self.inputs[..self.inputs.len() - self.defaults.len()]
     }
 
     /// The value of this name, by a linear search.

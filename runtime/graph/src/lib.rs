@@ -27,5 +27,5 @@ pub use graph::Graph;
 pub use infer::RowMixing;
 pub use node::{Attribute, Node};
 pub use operators::check_operator_name;
-pub use read::external_files;
+pub use read::{Resolver, external_files};
 pub use value::{Dim, Type, Value, ValueId};

@@ -1,6 +1,6 @@
 //! The host's own threads, which keep to given CPUs, and the locks that they share.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::thread::{self, Builder, JoinHandle};
 
 use coreloom_abi::CpuSet;
@@ -35,8 +35,12 @@ pub fn on_cpus<T: Send>(cpus: &CpuSet, work: impl FnOnce() -> Result<T> + Send) 
 }
 
 pub fn confine(cpus: &CpuSet) {
+    // Where a sandbox refuses this, it does so for each of the threads of every load.
+    static WARNING: Once = Once::new();
     if let Err(error) = os::confine_this_thread(cpus) {
-        tracing::warn!("a thread of the host cannot be kept to the CPUs {cpus}: {error}");
+        WARNING.call_once(|| {
+            tracing::warn!("a thread of the host cannot be kept to the CPUs {cpus}: {error}");
+        });
     }
 }
 

@@ -39,7 +39,7 @@ pub(crate) fn samples(model: &ModelPlan) -> Result<Vec<Sample>> {
 }
 
 fn read_shapes(model: &ModelPlan) -> Result<Vec<Shapes>> {
-    let inputs: Vec<_> = (model.graph.inputs.iter())
+    let inputs: Vec<_> = (model.graph.required_inputs().iter())
         .map(|&id| model.graph[id].clone())
         .collect();
     let mut all = Vec::new();
@@ -51,12 +51,9 @@ fn read_shapes(model: &ModelPlan) -> Result<Vec<Shapes>> {
             Some((_, tensor)) => Ok(tensor.shape().to_vec()),
             None => Err(Error::new(format!("{} has no {name:?}", path.display()))),
         };
-        all.push(
-            inputs
-                .iter()
-                .map(|input| shape(&input.name))
-                .collect::<Result<_>>()?,
-        );
+        let required = inputs.iter().map(|input| shape(&input.name));
+        let defaults = (model.graph.defaults.iter()).map(|it| Ok(it.shape().to_vec()));
+        all.push(required.chain(defaults).collect::<Result<_>>()?);
     }
     Ok(all)
 }

@@ -79,6 +79,21 @@ impl LimitsReader {
         self.read_from(&Files::new(&self.root))
     }
 
+    /// The CPUs that the process could have if it had inherited no mask.
+    pub fn without_mask(&self) -> CpuSet {
+        let unmasked = Self {
+            mask: None,
+            ..self.clone()
+        };
+        unmasked.read().allowed.unwrap_or_default()
+    }
+
+    /// In how many periods of a quota the kernel has stopped the cgroup or an ancestor so far.
+    pub fn throttled_periods(&self) -> u64 {
+        let files = Files::new(&self.root);
+        self.mounts.groups(&files).throttled_periods()
+    }
+
     pub(crate) fn read_from(&self, files: &Files) -> Limits {
         let groups = self.mounts.groups(files);
         let in_cpuset = narrowed(online(files), groups.cpuset().as_ref());

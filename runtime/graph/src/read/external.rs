@@ -1,8 +1,9 @@
 //! Finds the bytes of tensors that are stored outside the proto.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
 
 use coreloom_abi::{Bytes, Error, OnnxModel, Result};
 
@@ -13,10 +14,14 @@ use crate::proto::{AttributeProto, GraphProto, ModelProto, TensorProto};
 /// As many symbolic links as Linux follows.
 const MAX_LINKS: usize = 40;
 
+/// Gives the contents of an external data file, by the name that a model has for it.
+pub type Resolver = Arc<dyn Fn(&str) -> io::Result<Bytes> + Send + Sync>;
+
 /// Where a model's external data comes from.
 pub(super) struct Weights {
     /// The model's own file, if it has one.
     model: Option<(PathBuf, Mapping)>,
+    resolver: Option<Resolver>,
     found: HashMap<String, (Bytes, Option<Mapping>)>,
 }
 
@@ -24,7 +29,14 @@ impl Weights {
     pub fn beside(path: &Path, file: Mapping) -> Self {
         Self {
             model: Some((path.into(), file)),
-            found: HashMap::new(),
+            ..Self::given(Vec::new())
+        }
+    }
+
+    pub fn resolved_by(resolver: Resolver) -> Self {
+        Self {
+            resolver: Some(resolver),
+            ..Self::given(Vec::new())
         }
     }
 
@@ -32,6 +44,7 @@ impl Weights {
         let entry = |(key, bytes)| (key, (bytes, None));
         Self {
             model: None,
+            resolver: None,
             found: weights.into_iter().map(entry).collect(),
         }
     }
@@ -56,9 +69,8 @@ impl Weights {
             )));
         }
         if !self.found.contains_key(location) {
-            let file = self.open(location)?;
-            self.found
-                .insert(location.into(), (file.bytes(), Some(file)));
+            let contents = self.fetch(location)?;
+            self.found.insert(location.into(), contents);
         }
         let (bytes, file) = &self.found[location];
         match offset.checked_add(len).filter(|&end| end <= bytes.len()) {
@@ -71,6 +83,14 @@ impl Weights {
                 bytes.len()
             ))),
         }
+    }
+
+    fn fetch(&self, location: &str) -> Result<(Bytes, Option<Mapping>)> {
+        let Some(resolver) = &self.resolver else {
+            return self.open(location).map(|file| (file.bytes(), Some(file)));
+        };
+        let failed = |error| Error::new(format!("its data file {location:?} is missing: {error}"));
+        Ok((resolver(location).map_err(failed)?, None))
     }
 
     fn open(&self, location: &str) -> Result<Mapping> {

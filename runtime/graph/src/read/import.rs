@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::mem::take;
 
-use coreloom_abi::{Bytes, Error, Result, Tensor};
+use coreloom_abi::{Bytes, Error, Result, Tensor, options};
 
 use super::external::Weights;
 use super::order::{name_nodes, sort_nodes};
@@ -14,7 +14,11 @@ use crate::proto::tensor_shape_proto::dimension;
 use crate::proto::{self, type_proto};
 use crate::{Attribute, Constant, Dim, Graph, Node, Type, Value, ValueId};
 
-pub(super) fn model(model: proto::ModelProto, weights: Weights) -> Result<Graph> {
+pub(super) fn model(
+    model: proto::ModelProto,
+    weights: Weights,
+    overridable: &[String],
+) -> Result<Graph> {
     let no_graph = || Error::new("not an ONNX model: it holds no graph");
     let opsets = (model.opset_import.iter())
         .map(|import| (domain(import.domain()).into(), import.version()))
@@ -32,8 +36,26 @@ pub(super) fn model(model: proto::ModelProto, weights: Weights) -> Result<Graph>
             "the value {name:?} is used, but is not an input, a weight or a node's output"
         )));
     }
+    for name in overridable {
+        let context = |error: Error| error.context(format!("{name:?} cannot be overridable"));
+        make_overridable(&mut graph, name).map_err(context)?;
+    }
     graph.share_captures();
     Ok(graph)
+}
+
+fn make_overridable(graph: &mut Graph, name: &str) -> Result<()> {
+    let Some(id) = graph.find(name) else {
+        let weights = graph.values.iter().filter(|it| it.constant.is_some());
+        let nearest = options::nearest(name, weights.map(|it| it.name.as_str()));
+        let hint = nearest.map_or(String::new(), |it| format!("; did you mean {it:?}?"));
+        return Err(Error::new(format!("the model has no such weight{hint}")));
+    };
+    let weight = graph[id].constant.take();
+    let weight = weight.ok_or_else(|| Error::new("it is no weight, or is listed twice"))?;
+    graph.defaults.push(weight.to_tensor()?);
+    graph.inputs.push(id);
+    Ok(())
 }
 
 /// The standard domain has two spellings.

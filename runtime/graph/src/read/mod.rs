@@ -19,29 +19,39 @@ use crate::Graph;
 use crate::limits::OPSETS;
 use crate::mapping::Mapping;
 use crate::proto::ModelProto;
+pub use external::Resolver;
 use external::Weights;
 pub(crate) use import::value_type;
 
 impl Graph {
     /// Reads an `.onnx` file and infers types and shapes. Weights are mapped, not read.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        Self::load_with(path.as_ref(), &[])
+    }
+
+    /// The same, with the `overridable` weights as inputs that have [defaults](Self::defaults).
+    pub fn load_with(path: &Path, overridable: &[String]) -> Result<Self> {
         let load = || {
             let file = Mapping::open(path).map_err(Error::new)?;
-            read(file.bytes(), Weights::beside(path, file))
+            read(file.bytes(), Weights::beside(path, file), overridable)
         };
         load().map_err(|error| error.context(path.display()))
     }
 
     /// Like [`load`](Self::load), from the contents of a file that has no external data.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
-        read(bytes.into(), Weights::given(Vec::new()))
+        read(bytes.into(), Weights::given(Vec::new()), &[])
+    }
+
+    /// Like [`load_with`](Self::load_with), from the contents of a file.
+    pub fn from_bytes_with(bytes: Bytes, data: Resolver, overridable: &[String]) -> Result<Self> {
+        read(bytes, Weights::resolved_by(data), overridable)
     }
 
     /// Undoes [`to_model`](Self::to_model). Types and shapes are taken as stated, and each weight
     /// is held by its constant alone.
     pub fn from_model(model: OnnxModel) -> Result<Self> {
-        import::model(decode(model.proto)?, Weights::given(model.weights))
+        import::model(decode(model.proto)?, Weights::given(model.weights), &[])
     }
 }
 
@@ -56,11 +66,11 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
     list().map_err(|error| error.context(path.display()))
 }
 
-fn read(bytes: Bytes, weights: Weights) -> Result<Graph> {
+fn read(bytes: Bytes, weights: Weights, overridable: &[String]) -> Result<Graph> {
     let mut model = decode(bytes)?;
     check_opset(&model)?;
     inline::functions(&mut model)?;
-    let mut graph = import::model(model, weights)?;
+    let mut graph = import::model(model, weights, overridable)?;
     graph.infer()?;
     Ok(graph)
 }

@@ -3,6 +3,7 @@
 mod choice;
 mod environment;
 mod error;
+mod memory;
 mod model;
 mod read;
 mod source;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use coreloom_abi::Priority;
 use serde::{Deserialize, Serialize};
 
+use super::memory::InMemory;
 use super::{Place, PluginChoice, choice, values};
 
 /// One model. Only `path` is required.
@@ -17,6 +18,11 @@ use super::{Place, PluginChoice, choice, values};
 pub struct ModelConfig {
     /// An ONNX file, or an `hf://` name.
     pub path: PathBuf,
+    #[serde(skip)]
+    pub(super) in_memory: Option<InMemory>,
+    /// Weights that a request may replace, by giving an input of that name.
+    #[serde(default)]
+    pub overridable: Vec<String>,
     /// Alternatives, best first. Empty means the default placer.
     #[serde(default, deserialize_with = "choice::one_or_many")]
     pub place: Vec<Place>,

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use coreloom_graph::{Graph, external_files};
 
 use crate::config::ModelConfig;
-use crate::plan::Graphs;
+use crate::plan::{Graphs, Source, source};
 use crate::{Config, Plan};
 
 /// Whose files a change looks at.
@@ -25,8 +25,8 @@ type Stamp = Vec<(PathBuf, Option<(PathBuf, u64, SystemTime)>)>;
 
 #[derive(Default)]
 pub struct Files {
-    /// By the `path` that a config gives. A reload that fails leaves the older ones in use.
-    versions: BTreeMap<PathBuf, Vec<Version>>,
+    /// A reload that fails leaves the older ones in use.
+    versions: BTreeMap<Source, Vec<Version>>,
 }
 
 struct Version {
@@ -38,7 +38,7 @@ struct Version {
 impl Files {
     /// The graphs that are still good, and the stamps of the other files, taken before they are
     /// read so that a change in between is seen next time.
-    pub fn survey(&self, config: &Config, reread: Reread) -> (Graphs, BTreeMap<PathBuf, Stamp>) {
+    pub fn survey(&self, config: &Config, reread: Reread) -> (Graphs, BTreeMap<Source, Stamp>) {
         let (mut known, mut stamps) = (Graphs::new(), BTreeMap::new());
         for (name, model) in &config.models {
             let may_be_gone = matches!(reread, Reread::Only(only) if only != name);
@@ -49,7 +49,7 @@ impl Files {
                 };
                 matches!(reread, Reread::Nothing) || version.stamp.iter().all(is_same)
             };
-            let path = &model.path;
+            let path = &source(model);
             match self
                 .versions
                 .get(path)
@@ -65,9 +65,9 @@ impl Files {
         (known, stamps)
     }
 
-    pub fn remember(&mut self, plan: &Plan, mut stamps: BTreeMap<PathBuf, Stamp>) {
+    pub fn remember(&mut self, plan: &Plan, mut stamps: BTreeMap<Source, Stamp>) {
         for model in plan.models.values() {
-            if let Some((path, stamp)) = stamps.remove_entry(&model.config.path) {
+            if let Some((path, stamp)) = stamps.remove_entry(&source(&model.config)) {
                 let (file, graph) = (model.file.clone(), model.graph.clone());
                 let versions = self.versions.entry(path).or_default();
                 versions.insert(0, Version { stamp, file, graph });
@@ -79,7 +79,7 @@ impl Files {
     pub fn keep_only(&mut self, plan: &Plan) {
         let mut before = std::mem::take(&mut self.versions);
         for model in plan.models.values() {
-            if let Some((path, mut versions)) = before.remove_entry(&model.config.path) {
+            if let Some((path, mut versions)) = before.remove_entry(&source(&model.config)) {
                 versions.retain(|version| Arc::ptr_eq(&version.graph, &model.graph));
                 versions.truncate(1);
                 self.versions.insert(path, versions);
@@ -89,8 +89,8 @@ impl Files {
 }
 
 fn stamp(model: &ModelConfig) -> Stamp {
-    // A name on the hub is downloaded once, so it never changes.
-    if model.hub_name().is_some() {
+    // A name on the hub is downloaded once, so it never changes. Nor do bytes in memory.
+    if model.hub_name().is_some() || model.in_memory().is_some() {
         return Stamp::new();
     }
     let own = (model.path.clone(), look(&model.path));

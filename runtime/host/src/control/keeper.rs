@@ -17,6 +17,8 @@ use crate::{Plan, Result};
 
 /// How often the limits are read.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Fewer than these are no cause for a warning.
+const THROTTLED_PERIODS: u64 = 10;
 /// A placer that asks to be called sooner, or later, is called after this long.
 const LEAST_WAIT: Duration = Duration::from_millis(1);
 const MOST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -39,6 +41,8 @@ struct Keeper {
     has_new_limits: bool,
     /// The host has not yet followed them.
     is_behind: bool,
+    /// The kernel's count of throttled periods at the start, until more have been warned of.
+    throttled: Option<u64>,
     /// The last complaint, which is not repeated.
     complaint: Option<String>,
 }
@@ -50,6 +54,7 @@ pub fn start(
 ) -> Result<JoinHandle<()>> {
     let keeper = Keeper {
         control,
+        throttled: limits.as_ref().map(LimitsReader::throttled_periods),
         limits,
         started: Instant::now(),
         told: (Instant::now(), BTreeMap::new()),
@@ -81,6 +86,7 @@ impl Keeper {
             }
             if Instant::now() >= look_at {
                 self.follow_limits();
+                self.watch_throttling();
                 self.control.trim(true);
                 look_at = Instant::now() + LOOK_EVERY;
                 ask_at = ask_at.or_else(|| self.next_question());
@@ -104,6 +110,21 @@ impl Keeper {
         let cpus = self.control.current().plan.placement.host_cpus.clone();
         threads::confine(&cpus);
         self.control.timer.move_to(cpus);
+    }
+
+    /// Our own threads keep within a quota, but the application's and other processes' may not.
+    fn watch_throttling(&mut self) {
+        let has_quota = self.control.current().plan.topology.quota_cpus.is_some();
+        let (Some(limits), Some(before), true) = (&self.limits, self.throttled, has_quota) else {
+            return;
+        };
+        let periods = limits.throttled_periods().saturating_sub(before);
+        if periods >= THROTTLED_PERIODS {
+            tracing::warn!(
+                "the kernel has throttled the process in {periods} periods of its CPU quota"
+            );
+            self.throttled = None;
+        }
     }
 
     fn follow_limits(&mut self) {

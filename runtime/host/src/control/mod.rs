@@ -36,6 +36,9 @@ use files::Files;
 pub use files::Reread;
 use keeper::Order;
 
+/// A mask is suspect if it allows at most one in so many CPUs.
+const NARROW: usize = 4;
+
 pub struct Control {
     pub pool: Pool,
     pub ledger: Arc<Ledger>,
@@ -104,6 +107,7 @@ impl Control {
         };
         if let Some(limits) = &limits {
             planner.topology.set_limits(&limits.read());
+            planner.warn_of_a_narrow_mask(config, limits);
         }
         let draft = planner.draft(config, Reread::Changed, None)?;
         let control = threads::on_cpus(&draft.plan.placement.host_cpus, || {
@@ -269,6 +273,19 @@ impl Planner {
         })?;
         let reading_time = start.elapsed();
         Ok(Draft { plan, reading_time })
+    }
+
+    /// OpenMP can bind the main thread before we start, and its mask then looks like the machine.
+    fn warn_of_a_narrow_mask(&self, config: &Config, limits: &LimitsReader) {
+        let (allowed, offered) = (self.topology.machine().allowed(), limits.without_mask());
+        let is_meant = config.cpus.is_some() || self.environment.cpus.is_some();
+        if !is_meant && allowed.len() * NARROW <= offered.len() {
+            tracing::warn!(
+                "the process's affinity mask allows only the CPUs {allowed} of {offered}. If that \
+                 is meant, say so with `cpus`; if a library bound the main thread, as OpenMP does \
+                 under OMP_PROC_BIND, start the host before it"
+            );
+        }
     }
 
     /// The best guess at `host_cpus` before the placement is known.

@@ -21,7 +21,7 @@ pub fn inputs(deployment: &Deployment) -> Result<Vec<Vec<Tensor<'static>>>> {
     if config.samples.is_empty() && config.shapes.is_empty() {
         return Ok(Vec::new());
     }
-    let sets = match workload::sample_inputs(&signature.inputs, config) {
+    let sets = match workload::sample_inputs(signature.required_inputs(), config) {
         Err(error) if config.samples.is_empty() => {
             tracing::warn!("{} is not warmed up: {error}", config.path.display());
             Vec::new()

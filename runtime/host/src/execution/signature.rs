@@ -45,7 +45,9 @@ impl<'a, N: AsRef<str>> Input<'a> for &(N, Tensor<'a>) {
 }
 
 pub struct Signature {
-    pub inputs: Vec<Value>,
+    inputs: Vec<Value>,
+    /// Those of the last so many inputs.
+    defaults: Vec<Tensor<'static>>,
     pub outputs: Vec<Value>,
     positions: HashMap<String, usize>,
     /// Pairs of an input and an axis, whose sizes the model names alike.
@@ -78,7 +80,12 @@ impl Signature {
             outputs: graph.outputs.iter().map(declared).collect(),
             twins,
             inputs,
+            defaults: graph.defaults.clone(),
         }
+    }
+
+    pub fn required_inputs(&self) -> &[Value] {
+        &self.inputs[..self.inputs.len() - self.defaults.len()]
     }
 
     /// The `given` inputs in the graph's order, if they are what the model takes.
@@ -96,6 +103,9 @@ impl Signature {
                 let name = &declared.name;
                 return Err(invalid(format!("the input {name:?} is given twice")));
             }
+        }
+        for (tensor, default) in tensors.iter_mut().rev().zip(self.defaults.iter().rev()) {
+            tensor.get_or_insert_with(|| default.clone());
         }
         if tensors.iter().all(Option::is_some) {
             return Ok(tensors.into_iter().map_while(|tensor| tensor).collect());

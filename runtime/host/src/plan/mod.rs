@@ -33,7 +33,14 @@ pub use auto::{AutoPlan, Route};
 pub(crate) use models::blame;
 
 /// Graphs that have been read, with their resolved files, by the `path` that a config gives.
-pub(crate) type Graphs = BTreeMap<PathBuf, (PathBuf, Arc<Graph>)>;
+pub(crate) type Graphs = BTreeMap<Source, (PathBuf, Arc<Graph>)>;
+
+/// All that a graph depends on: a path, and the weights that are `overridable`.
+pub(crate) type Source = (PathBuf, Vec<String>);
+
+pub(crate) fn source(model: &ModelConfig) -> Source {
+    (model.path.clone(), model.overridable.clone())
+}
 
 /// Who gets what, and why. Cloning shares the graphs and the plugins.
 #[derive(Clone, Debug)]

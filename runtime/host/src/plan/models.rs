@@ -10,17 +10,17 @@ use coreloom_graph::partition::{self, Candidate, Partition};
 use coreloom_graph::{Graph, Value};
 
 use super::devices::Wanted;
-use super::{AutoPlan, Device, Graphs, ModelPlan, PartitionPlan};
+use super::{AutoPlan, Device, Graphs, ModelPlan, PartitionPlan, Source, source};
 use crate::config::{Config, ConfigError, Hint, ModelConfig, RunOn};
 use crate::plugins::Opened;
 use crate::workload;
 
-/// All that a split depends on: the file, the devices, `assign`, and whether replicas are wanted.
-type SplitKey = (PathBuf, Vec<String>, BTreeMap<String, String>, bool);
+/// All that a split depends on: the graph's address, the devices, `assign`, and whether replicas are wanted.
+type SplitKey = (usize, Vec<String>, BTreeMap<String, String>, bool);
 
 #[derive(Default)]
 pub(super) struct Loader {
-    graphs: BTreeMap<PathBuf, Arc<Graph>>,
+    graphs: BTreeMap<Source, Arc<Graph>>,
     splits: BTreeMap<SplitKey, Arc<[PartitionPlan]>>,
     /// What the models so far take of each device's `memory`, and which they are.
     taken: BTreeMap<String, (u64, Vec<String>)>,
@@ -32,7 +32,6 @@ pub(super) struct Loader {
 pub(super) struct Subject<'a> {
     pub name: &'a str,
     pub config: &'a ModelConfig,
-    pub file: PathBuf,
     pub graph: Arc<Graph>,
 }
 
@@ -44,8 +43,9 @@ pub fn load_all(
     known: &Graphs,
 ) -> Result<BTreeMap<String, ModelPlan>, ConfigError> {
     models.sort_by_key(|(_, name, _)| Reverse(config.models[name].priority));
+    let by_file = |((_, overridable), (file, graph)): (Source, _)| ((file, overridable), graph);
     let mut loader = Loader {
-        graphs: known.values().cloned().collect(),
+        graphs: known.clone().into_iter().map(by_file).collect(),
         ..Loader::default()
     };
     let mut plans = BTreeMap::new();
@@ -55,7 +55,7 @@ pub fn load_all(
         let fail = |field: &str, error: Error| {
             config.error_at(&["models", name, field], format!("model {name:?}: {error}"))
         };
-        let (file, graph) = match known.get(&model.path) {
+        let (file, graph) = match known.get(&source(model)) {
             Some(known) => known.clone(),
             None => loader.graph(model).map_err(|error| fail("path", error))?,
         };
@@ -67,7 +67,6 @@ pub fn load_all(
         let subject = Subject {
             name,
             config: model,
-            file,
             graph,
         };
         let assigned = loader.assign(&subject, wanted);
@@ -76,7 +75,7 @@ pub fn load_all(
             config: model.clone(),
             partitions,
             auto,
-            file: subject.file.clone(),
+            file,
             graph: subject.graph.clone(),
             splitter: splitter.clone(),
             input_shapes,
@@ -119,14 +118,20 @@ impl Loader {
             None => model.path.clone(),
         };
         let unreadable = |error| Error::new(error).context(path.display());
-        let file = path.canonicalize().map_err(unreadable)?;
-        if !self.graphs.contains_key(&file) {
-            // By the path as given: external data lies beside a link, not beside its target.
-            self.graphs
-                .insert(file.clone(), Arc::new(Graph::load(&path)?));
+        let file = match model.in_memory() {
+            Some(_) => path.clone(),
+            None => path.canonicalize().map_err(unreadable)?,
+        };
+        let key = (file.clone(), model.overridable.clone());
+        if !self.graphs.contains_key(&key) {
+            let graph = match model.in_memory().cloned() {
+                Some(it) => Graph::from_bytes_with(it.bytes, it.resolver, &model.overridable),
+                // By the path as given: external data lies beside a link, not beside its target.
+                None => Graph::load_with(&path, &model.overridable),
+            };
+            self.graphs.insert(key.clone(), Arc::new(graph?));
         }
-        let graph = self.graphs[&file].clone();
-        Ok((file, graph))
+        Ok((file, self.graphs[&key].clone()))
     }
 
     /// `None`, with no memory booked, if it `must_use_first` device and that gets no node.
@@ -141,7 +146,8 @@ impl Loader {
         let names = devices.iter().map(|device| device.name.clone()).collect();
         let is_auto = matches!(model.run_on, Some(RunOn::Auto(_)));
         let replicate = model.hint == Hint::Throughput && !is_auto && has_twins(devices);
-        let key = (subject.file.clone(), names, model.assign.clone(), replicate);
+        let address = Arc::as_ptr(&subject.graph).addr();
+        let key = (address, names, model.assign.clone(), replicate);
         if let Some(shared) = self.splits.get(&key) {
             let mut pieces = shared.iter().map(|part| &part.piece);
             return Ok(pieces.any(will_do).then(|| shared.clone()));

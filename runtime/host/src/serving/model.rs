@@ -77,7 +77,8 @@ impl Options {
 #[non_exhaustive]
 pub struct Properties {
     pub name: String,
-    /// Each has a `name`, a `dtype()` and a `shape`, and displays as `float32[batch, 3]`.
+    /// Those that a request must give. Each has a `name`, a `dtype()` and a `shape`, and
+    /// displays as `float32[batch, 3]`.
     pub inputs: Vec<Value>,
     pub outputs: Vec<Value>,
     /// The config in force.
@@ -144,7 +145,7 @@ impl Model {
         let losers = auto.iter().flat_map(|auto| auto.losers.clone());
         Ok(Properties {
             name: self.name().to_owned(),
-            inputs: deployment.signature.inputs.clone(),
+            inputs: deployment.signature.required_inputs().to_vec(),
             outputs: deployment.signature.outputs.clone(),
             config: deployment.config.clone(),
             device_priorities: auto.map_or(&devices, |auto| &auto.candidates).clone(),
@@ -201,7 +202,8 @@ impl Model {
     /// At least one set of inputs: its config's `samples`, or else one generated from its `shapes`.
     pub fn sample_inputs(&self) -> Result<Vec<Arrays>> {
         let (deployment, _) = self.station()?.current()?;
-        let inputs = workload::sample_inputs(&deployment.signature.inputs, &deployment.config);
+        let inputs =
+            workload::sample_inputs(deployment.signature.required_inputs(), &deployment.config);
         inputs.map_err(|error| Error::from(error).of_model(self.name()))
     }
 

@@ -157,6 +157,22 @@ impl Groups<'_> {
         tightest.map(|cpus| cpus.clamp(*NUMBERS.start(), *NUMBERS.end()))
     }
 
+    pub fn throttled_periods(&self) -> u64 {
+        let count = |folder: &String| {
+            let stat = self.files.text(&format!("{folder}/cpu.stat"))?;
+            let mut lines = stat.lines();
+            (lines
+                .find_map(|line| line.strip_prefix("nr_throttled "))?
+                .parse())
+            .ok()
+        };
+        let (folders, _) = self.folders("cpu");
+        folders
+            .iter()
+            .filter_map(count)
+            .fold(0, u64::saturating_add)
+    }
+
     pub fn memory_limit_bytes(&self) -> Option<u64> {
         let (folders, version_1) = self.folders("memory");
         let name = match version_1 {
