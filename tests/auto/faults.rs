@@ -102,6 +102,24 @@ fn a_last_candidate_that_does_nothing_but_fail_is_compiled_anew() {
 }
 
 #[test]
+fn a_device_that_keeps_hanging_is_left_with_three_copies_even_through_a_reload() {
+    let (rig, gpu) = (Rig::new(), device("gpu", "fault: Hang(after: 0)"));
+    let copy = rig.start("", "").0.memory().weights;
+    let fields = |ms| format!("{GPU_THEN_CPU}, auto: (stuck_ms: {ms}, try_again_ms: 1)");
+    let (host, model) = rig.start(&gpu, &fields(200));
+    for ms in [200, 201] {
+        host.reload(rig.config(&gpu, &[("a", &fields(ms))]))
+            .unwrap();
+        eventually(|| {
+            assert_eq!(model.run(ask(1)).unwrap().devices(), ["cpu"]);
+            let passed_over = model.properties().unwrap().passed_over;
+            (passed_over.iter()).any(|(_, why)| why.contains("3 compiled models are still stuck"))
+        });
+        eventually(|| host.memory().weights == (1 + 3) * copy);
+    }
+}
+
+#[test]
 fn a_device_that_hangs_in_its_check_never_serves() {
     let fields = format!("{GPU_THEN_CPU}, auto: (stuck_ms: 50, try_again_ms: 3600000)");
     let (_, model) = Rig::new().start(&device("gpu", "fault: Hang(after: 0)"), &fields);

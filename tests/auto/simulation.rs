@@ -82,6 +82,14 @@ fn a_device_comes_back_after_its_time() {
 }
 
 #[test]
+fn a_device_that_keeps_hanging_costs_three_requests() {
+    let auto = "auto: (retry: false, check: false, stuck_ms: 5, try_again_ms: 1)";
+    let gpu = device("gpu", "fault: Hang(after: 0)");
+    let model = figures(&gpu, &format!("{GPU_THEN_CPU}, {EVERY_10_MS}, {auto}"));
+    assert_eq!(model["failed"], 3);
+}
+
+#[test]
 fn without_auto_a_fault_reaches_the_requests() {
     let only = r#"run_on: Only("gpu")"#;
     let failing = figures(&device("gpu", "fault: Fail(after: 7)"), only);

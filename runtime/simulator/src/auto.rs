@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use coreloom_abi::{Error, Fault, Result};
-use coreloom_host::auto::{Action, AttemptId, Dispatcher};
+use coreloom_host::auto::{Action, AttemptId, Dispatcher, admit};
 use coreloom_host::placement::Allotment;
 use coreloom_host::queue::Capacity;
 use coreloom_pool::policy::Nanos;
@@ -62,6 +62,8 @@ impl Model<'_> {
         self.ways[way].runs.clear();
         for &site in self.ways[way].sites.iter().flatten() {
             let device = &mut self.devices[site];
+            device.stuck_copies += usize::from(std::mem::take(&mut device.has_hung));
+            admit(device.stuck_copies)?;
             if device.plan.datasheet.fault == Some(Fault::Compile) {
                 return Err(device.failure("compiling fails"));
             }

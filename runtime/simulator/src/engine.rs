@@ -64,6 +64,7 @@ impl Simulation<'_> {
         match device.plan.datasheet.fault {
             Some(Fault::Hang { after }) if *runs > after => {
                 leg.will_end = false;
+                model.devices[leg.device].has_hung = true;
                 model.counts.is_hung = model.auto.is_none();
             }
             Some(Fault::Fail { after }) if *runs > after => {

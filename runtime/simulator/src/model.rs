@@ -58,6 +58,9 @@ pub(crate) struct Device<'a> {
     pub name: &'a str,
     pub plan: &'a plan::Device,
     pub is_open: bool,
+    /// How many of its compiled copies have hung, and whether the present one has.
+    pub stuck_copies: usize,
+    pub has_hung: bool,
     pub tenant: TenantId,
     /// The most workers that its last job had use for.
     pub width: usize,
@@ -103,6 +106,8 @@ impl<'a> Model<'a> {
                     name: &plan.name,
                     plan,
                     is_open: false,
+                    stuck_copies: 0,
+                    has_hung: false,
                     tenant: policy.add_tenant(allotment.on(&plan.name).streams.clone()),
                     width: 1,
                     stream_count: 0,

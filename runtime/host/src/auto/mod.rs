@@ -21,6 +21,19 @@ use roster::{Phase, Roster};
 /// Their work would take CPUs from the first request, which mostly comes at once.
 const HEAD_START: Duration = Duration::from_millis(250);
 
+/// A run that never ends keeps its compiled model and a thread. A device that has so many such
+/// copies is not compiled for again until one of them has ended.
+const MOST_STUCK_COPIES: usize = 3;
+
+/// Whether a device may be compiled for, which has `stuck_copies` that hold abandoned runs.
+pub fn admit(stuck_copies: usize) -> coreloom_abi::Result<()> {
+    if stuck_copies < MOST_STUCK_COPIES {
+        return Ok(());
+    }
+    let message = format!("{stuck_copies} compiled models are still stuck on it");
+    Err(coreloom_abi::Error::new(message))
+}
+
 /// The state of one model. `T` is a request.
 pub struct Dispatcher<T> {
     roster: Roster,

@@ -29,8 +29,7 @@ impl Yard<'_> {
         let mut routes = Vec::new();
         for route in &auto.routes {
             routes.push(Route {
-                device: route.device.name.clone(),
-                is_engine: route.device.is_engine(),
+                device: route.device.clone(),
                 blueprint: self.blueprint(&route.partitions)?,
             });
         }

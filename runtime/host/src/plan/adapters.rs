@@ -6,13 +6,13 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use coreloom_abi::import::Instance;
 use coreloom_abi::{Adapter, Error, Result};
 
 use crate::config::{Config, PluginChoice};
-use crate::threads;
+use crate::threads::{self, lock};
 use crate::timer::Alarm;
 
 /// Told when a scout that was sent has its finding.
@@ -43,6 +43,8 @@ pub struct Scout {
     finding: OnceLock<Result<Adapter>>,
     report: Option<Report>,
     is_sent: AtomicBool,
+    /// The compiled models that only runs which were given up on keep alive.
+    stuck: Mutex<Vec<Weak<dyn Send + Sync>>>,
 }
 
 impl Adapters {
@@ -101,6 +103,7 @@ impl Scout {
             finding,
             report,
             is_sent: AtomicBool::new(false),
+            stuck: Mutex::default(),
         }
     }
 
@@ -108,6 +111,17 @@ impl Scout {
     pub fn look(&self) -> Result<&Adapter> {
         let finding = self.finding.get_or_init(|| self.instance.probe());
         finding.as_ref().map_err(Error::clone)
+    }
+
+    pub fn note_stuck(&self, copy: Weak<dyn Send + Sync>) {
+        let mut stuck = lock(&self.stuck);
+        stuck.retain(|it| it.strong_count() > 0 && !it.ptr_eq(&copy));
+        stuck.push(copy);
+    }
+
+    pub fn stuck_copies(&self) -> usize {
+        let stuck = lock(&self.stuck);
+        stuck.iter().filter(|it| it.strong_count() > 0).count()
     }
 
     /// Whether it has no finding yet, and can be sent for one.

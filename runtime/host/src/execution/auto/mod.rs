@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use coreloom_abi::Tensor;
 
 use super::{Blueprint, Deployment, Flight};
-use crate::auto::{AttemptId, Dispatcher, Readiness};
-use crate::plan::{AutoPlan, Scout};
+use crate::auto::{self, AttemptId, Dispatcher, Readiness};
+use crate::plan::{AutoPlan, Device, Scout};
 use crate::queue::Capacity;
 use crate::threads::{self, lock};
 use crate::timer::{Alarm, Timer};
@@ -28,8 +28,7 @@ type Request = (Arc<Flight>, Tensors);
 
 /// One candidate that can run the model.
 pub struct Route {
-    pub device: String,
-    pub is_engine: bool,
+    pub device: Arc<Device>,
     pub blueprint: Blueprint,
 }
 
@@ -71,6 +70,7 @@ struct State {
 /// A flight on one route.
 struct Attempt {
     id: AttemptId,
+    route: usize,
     flight: Arc<Flight>,
     purpose: Purpose,
 }
@@ -84,7 +84,12 @@ enum Purpose {
 
 impl Route {
     fn is_like(&self, other: &Self) -> bool {
-        self.device == other.device && self.blueprint.is_like(&other.blueprint)
+        self.device.name == other.device.name && self.blueprint.is_like(&other.blueprint)
+    }
+
+    fn build(&self) -> Result<Deployment> {
+        auto::admit(self.device.scout.stuck_copies())?;
+        self.blueprint.build()
     }
 }
 
@@ -144,7 +149,7 @@ impl Fleet {
         let state = &mut *turn.state;
         let is_compiled = |route: usize| self.routes[route].blueprint.is_compiled();
         let build = |route: usize| {
-            let built = self.routes[route].blueprint.build();
+            let built = self.routes[route].build();
             keep(&mut state.deployments[route], built)
         };
         (state.dispatcher).load(is_compiled, build, || self.epoch.elapsed())?;
@@ -203,7 +208,7 @@ impl Fleet {
     /// The best candidate that serves.
     pub(super) fn leader(&self) -> Option<&str> {
         let route = lock(&self.state).dispatcher.serving().next()?;
-        Some(&self.routes[route].device)
+        Some(&self.routes[route].device.name)
     }
 
     /// The candidates that are set aside, and why.
@@ -228,7 +233,7 @@ impl Fleet {
 
     pub(super) fn run(self: &Arc<Self>, flight: &Arc<Flight>, mut inputs: Tensors, may_help: bool) {
         // A stuck engine may read them after the caller has its answer.
-        if self.routes.iter().any(|route| route.is_engine) {
+        if self.routes.iter().any(|route| route.device.is_engine()) {
             inputs = inputs.into_iter().map(Tensor::into_owned).collect();
         }
         let mut turn = Turn::new(self);
@@ -250,7 +255,7 @@ impl Fleet {
     fn compile_later(self: &Arc<Self>, index: usize) -> Result<()> {
         let (fleet, route) = (Arc::downgrade(self), self.routes[index].clone());
         let compile = move || {
-            let built = route.blueprint.build();
+            let built = route.build();
             if let Some(fleet) = fleet.upgrade() {
                 let mut turn = Turn::new(&fleet);
                 turn.compiled(index, built);

@@ -105,7 +105,7 @@ impl<'a> Turn<'a> {
             Action::Free(route) => self.spent.extend(self.state.deployments[route].take()),
             Action::Distrust(route) => {
                 let route = &self.fleet.routes[route];
-                route.blueprint.distrust(&route.device);
+                route.blueprint.distrust(&route.device.name);
             }
             Action::Run(id, route, (flight, inputs)) => {
                 self.attempt(id, route, inputs, Purpose::Request(flight));
@@ -115,8 +115,11 @@ impl<'a> Turn<'a> {
                 self.attempt(id, route, inputs, Purpose::Check(outputs));
             }
             Action::Abandon(id, why) => {
-                let attempt = self.take_attempt(id);
-                self.stuck.extend(attempt.map(|it| (it.flight, why)));
+                if let Some(Attempt { route, flight, .. }) = self.take_attempt(id) {
+                    let copy = Arc::<Deployment>::downgrade(&flight.deployment);
+                    self.fleet.routes[route].device.scout.note_stuck(copy);
+                    self.stuck.push((flight, why));
+                }
             }
             Action::Fail((flight, _), error) => self.answers.push((flight, Err(error))),
             Action::Warn(warning) => self.warnings.push(warning),
@@ -141,6 +144,7 @@ impl<'a> Turn<'a> {
         self.starts.push((flight.clone(), inputs, served));
         self.state.attempts.push(Attempt {
             id,
+            route,
             flight,
             purpose,
         });
