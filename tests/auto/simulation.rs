@@ -42,8 +42,8 @@ fn the_cpu_serves_until_the_device_is_open_and_compiled() {
     assert_near(&late["max_ms"], 0.0, 1.0);
     let soon = figures(&gpu(500), &fields);
     assert_eq!(soon["execution_devices"], json!(["gpu"]));
-    // Three requests in ten are left for the device.
-    assert_near(&soon["compute_ms"], 0.3 * 5.0, 0.2);
+    // It is begun 50 ms after the first answer, so a quarter of the requests are left for it.
+    assert_near(&soon["compute_ms"], 0.25 * 5.0, 0.2);
     assert_eq!(soon["load_ms"], 0.0);
     let waited = figures(&gpu(500), &format!("{fields}, auto: (start_on_cpu: false)"));
     assert_eq!(waited["load_ms"], 700.0);

@@ -56,7 +56,7 @@ impl<T: Clone> Dispatcher<T> {
         for (&route, failure) in trip.tried.iter().zip(&trip.failures) {
             self.blame(route, failure, now);
         }
-        self.hurry();
+        self.note_answer(now);
         Some(trip.request)
     }
 

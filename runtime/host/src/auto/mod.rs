@@ -20,6 +20,8 @@ use roster::{Phase, Roster};
 /// Better devices are left alone for so long after loading, unless a request is answered sooner.
 /// Their work would take CPUs from the first request, which mostly comes at once.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// And for so long after that answer, so that a program that wants no more never opens them.
+const LAST_CALL: Duration = Duration::from_millis(50);
 
 /// A run that never ends keeps its compiled model and a thread. A device that has so many such
 /// copies is not compiled for again until one of them has ended.
@@ -49,7 +51,9 @@ pub struct Dispatcher<T> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Start {
     Later,
+    /// Then, or when the first request that is under way by then has ended.
     After(Duration),
+    At(Duration),
     Begun,
 }
 
@@ -236,10 +240,16 @@ impl<T: Clone> Dispatcher<T> {
         }
     }
 
-    /// A first request that is under way keeps its head start.
+    fn note_answer(&mut self, now: Duration) {
+        if let Start::After(_) = self.start {
+            self.start = Start::At(now + LAST_CALL);
+        }
+    }
+
     fn head_start_ends(&self) -> Option<Duration> {
         match self.start {
             Start::After(at) if self.attempts.is_empty() => Some(at),
+            Start::At(at) => Some(at),
             _ => None,
         }
     }

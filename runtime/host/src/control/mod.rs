@@ -232,6 +232,7 @@ impl Control {
         };
         let stations = workshop.stations.values().filter_map(Weak::upgrade);
         stations.for_each(|station| station.close());
+        workshop.planner.adapters.close();
         workshop.compiler.close();
         workshop.claims.release();
     }

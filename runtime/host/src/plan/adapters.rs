@@ -4,16 +4,19 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use coreloom_abi::import::Instance;
 use coreloom_abi::{Adapter, Error, Result};
+use crossbeam_channel::{Receiver, bounded};
 
 use crate::config::{Config, PluginChoice};
 use crate::threads::{self, lock};
 use crate::timer::Alarm;
+
+/// A driver that takes longer than this to finish opening is left behind.
+const CLOSING: Duration = Duration::from_secs(1);
 
 /// Told when a scout that was sent has its finding.
 type Report = Arc<dyn Fn() + Send + Sync>;
@@ -42,7 +45,8 @@ pub struct Scout {
     pub instance: Instance,
     finding: OnceLock<Result<Adapter>>,
     report: Option<Report>,
-    is_sent: AtomicBool,
+    /// Once it has been sent. Nothing comes, and it disconnects when the thread ends.
+    errand: OnceLock<Receiver<()>>,
     /// The compiled models that only runs which were given up on keep alive.
     stuck: Mutex<Vec<Weak<dyn Send + Sync>>>,
 }
@@ -70,6 +74,13 @@ impl Adapters {
         let named = config.devices.values().map(|it| key(config, &it.driver));
         let named: Vec<Key> = named.collect();
         (self.scouts).retain(|key, scout| named.contains(key) || Arc::strong_count(scout) > 1);
+    }
+
+    /// Gives the drivers that are opening a moment, so that none is at work when the process exits.
+    pub fn close(&self) {
+        let deadline = Instant::now() + CLOSING;
+        let errands = self.scouts.values().filter_map(|scout| scout.errand.get());
+        errands.for_each(|ended| _ = ended.recv_deadline(deadline));
     }
 
     /// Has the drivers that found nothing look again.
@@ -102,7 +113,7 @@ impl Scout {
             instance,
             finding,
             report,
-            is_sent: AtomicBool::new(false),
+            errand: OnceLock::new(),
             stuck: Mutex::default(),
         }
     }
@@ -133,7 +144,8 @@ impl Scout {
 /// Sends it, on a thread of its own that inherits the timer's `host_cpus`.
 impl Alarm for Scout {
     fn ring(self: Arc<Self>) {
-        let unsent = |_: &Report| !self.is_sent.swap(true, Relaxed);
+        let (presence, ended) = bounded(0);
+        let unsent = |_: &Report| self.errand.set(ended).is_ok();
         let Some(report) = self.report.clone().filter(unsent) else {
             return;
         };
@@ -141,6 +153,7 @@ impl Alarm for Scout {
         let errand = move || {
             _ = scout.look();
             tell();
+            drop((scout, presence));
         };
         if let Err(error) = threads::spawn("coreloom-load", errand) {
             _ = self.finding.set(Err(Error::new(error)));
