@@ -19,6 +19,7 @@ pub mod process;
 mod schema;
 mod setup;
 mod simulate;
+mod soak;
 mod topologies;
 mod verify;
 mod wheel;
@@ -55,6 +56,8 @@ enum Task {
     TestClients(clients::Args),
     /// Build the Python package's wheel, and test it in a new environment
     TestPython(wheel::Args),
+    /// Run mixed models under faults for a long time, and on a crowded machine
+    Soak(soak::Args),
     /// Check the sysfs reader against a folder of recorded machines
     Topologies(topologies::Args),
     /// Run the slow checks, on real models
@@ -76,6 +79,7 @@ fn main() -> anyhow::Result<()> {
         Task::Simulate(args) => simulate::run(args),
         Task::TestClients(args) => clients::run(args),
         Task::TestPython(args) => wheel::test(args),
+        Task::Soak(args) => soak::run(args),
         Task::Topologies(args) => topologies::run(args),
         Task::Verify(args) => verify::run(args),
     }
