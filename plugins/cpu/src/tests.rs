@@ -76,6 +76,23 @@ fn a_constant_is_not_expanded_past_the_memory_limit() {
 }
 
 #[test]
+fn a_constant_that_takes_too_long_is_left_to_requests() {
+    let mut graph = GraphBuilder::new(17);
+    let pixel = graph.constant([1; 4], vec![1f32]);
+    let shape = graph.ints(&[1, 1, 2048, 2048]);
+    let filter = graph.op("ConstantOfShape", &[shape]);
+    let sums = graph.node("Conv", &[pixel, filter]).attr("pads", [2047; 4]);
+    let sums = sums.output();
+    graph.output("y", sums);
+    let (model, setting) = (
+        graph.build().unwrap().to_model(),
+        Setting::new(Machine::flat(1)),
+    );
+    let steps = Cpu::default().describe(model, &setting, &[]).unwrap().steps;
+    assert!(steps.iter().any(|(label, _)| label.starts_with("Conv")));
+}
+
+#[test]
 fn a_mask_is_not_copied_for_each_head() {
     let mut graph = GraphBuilder::new(17);
     let x = graph.input("x", DType::F32, dims![16, 200, 4]);

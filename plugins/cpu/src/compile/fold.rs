@@ -16,6 +16,9 @@ use crate::rewrite;
 /// A result larger than this is left to each request, where the memory budget has a say.
 const MAX_BYTES: u64 = 1 << 30;
 
+/// So is one that takes longer than this, since a request can be cancelled and compiling cannot.
+const MAX_NANOSECONDS: u64 = 10_000_000_000;
+
 /// Turning bytes into floats grows a weight this much. A result that grows more needs spare memory.
 const USUAL_GROWTH: u64 = 4;
 
@@ -71,6 +74,12 @@ impl Folder {
         let Ok(stage) = program(graph, node, self.target, None)?.plan(&[]) else {
             return Ok(None);
         };
+        let times = stage.tasks.iter().map(|task| task.nanoseconds());
+        if times.fold(0, u64::saturating_add) > MAX_NANOSECONDS
+            || stage.arena_bytes as u64 > MAX_BYTES
+        {
+            return Ok(None);
+        }
         let (bytes, read) = (
             stage.output_bytes(),
             inputs.iter().map(|input| input.bytes.len() as u64),

@@ -100,7 +100,9 @@ impl View {
         let (size, mut parts) = (self.shape[axis], args::sizes(sizes)?);
         if parts.is_empty() {
             let each = size.div_ceil(count);
-            parts.extend((0..count).map(|part| size.saturating_sub(part * each).min(each)));
+            // Only the last may be shorter.
+            parts.extend((1..count).map(|_| each));
+            parts.push(size.saturating_sub(each.saturating_mul(count - 1)));
         }
         let total = parts
             .iter()

@@ -54,6 +54,8 @@ fn each_case_gives_its_answer_whichever_inputs_are_constant() {
             assert!(refusals[0].reason.contains(reason), "{refusals:?}");
         } else if let Some(message) = expected.strip_prefix("error: ") {
             let error = run(&graph, &inputs).unwrap_err();
+            // A bar after the message stands for one more output.
+            let message = message.trim_end_matches([' ', '|']);
             assert!(error.message.contains(message), "{error}");
         } else {
             for (actual, expected) in run(&graph, &inputs)
