@@ -45,7 +45,12 @@ pub fn run(args: Args) -> Result<()> {
                 command.env("CORELOOM_FUZZ_CORPUS", corpus)
             }
         };
-        command.args(["--", "-timeout=20", "-print_final_stats=1"]);
+        command.args([
+            "--",
+            "-timeout=20",
+            "-print_funcs=0",
+            "-print_final_stats=1",
+        ]);
         process::run(command.arg(format!("-max_total_time={}", args.seconds)))?;
     }
     Ok(())
@@ -59,6 +64,11 @@ fn fuzzer(target: &str) -> Command {
     let mut command = cargo();
     // This lets a stable compiler take the sanitizer's flags.
     command.env("RUSTC_BOOTSTRAP", "1");
+    // These two double the time that an input takes.
+    command.env(
+        "ASAN_OPTIONS",
+        "detect_stack_use_after_return=0:malloc_context_size=0",
+    );
     command.args(["fuzz", "run", "--dev", target]);
     command
 }

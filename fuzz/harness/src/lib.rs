@@ -7,6 +7,7 @@ pub mod cpu_list;
 mod device;
 pub mod nodes;
 pub mod onnx;
+pub mod request;
 pub mod sysfs;
 #[cfg(test)]
 mod tests;

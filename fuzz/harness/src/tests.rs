@@ -4,7 +4,7 @@ use std::panic::catch_unwind;
 
 use fastrand::Rng;
 
-use crate::{Target, config, cpu_list, nodes, onnx, sysfs, topology};
+use crate::{Target, config, cpu_list, nodes, onnx, request, sysfs, topology};
 
 /// Between the spaces, what parsers of text trip on.
 const PIECES: &str = "( ) [ ] { } , : \" ' \\ /* */ // \n \r \0 é 漢 \u{feff} \u{1b} < & Some( r#\" #![ \
@@ -49,6 +49,8 @@ fn seeds_are_accepted() {
         topology::TARGET,
         onnx::TARGET,
         nodes::TARGET,
+        request::JSON,
+        request::GRPC,
     ] {
         for seed in (target.seeds)() {
             assert!((target.check)(&seed), "{}", seed.escape_ascii());
@@ -79,6 +81,12 @@ fn damaged_sysfs() {
 #[test]
 fn damaged_models() {
     try_damaged(&onnx::TARGET, 5000, damage_bytes);
+}
+
+#[test]
+fn damaged_requests() {
+    try_damaged(&request::JSON, 5000, damage_text);
+    try_damaged(&request::GRPC, 5000, damage_bytes);
 }
 
 #[test]
