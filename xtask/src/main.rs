@@ -13,6 +13,7 @@ mod fuzz;
 mod gpu;
 mod header;
 mod lint_python;
+mod memcheck;
 mod neon;
 mod predictions;
 pub mod process;
@@ -42,6 +43,8 @@ enum Task {
     Header(header::Args),
     /// Run ruff and mypy
     LintPython,
+    /// Run the tests of the pool and of the ABI under valgrind
+    Memcheck,
     /// Test the NEON kernels under qemu-user
     Neon(neon::Args),
     /// Hold the simulator's predictions against measurements on this machine
@@ -72,6 +75,7 @@ fn main() -> anyhow::Result<()> {
         Task::Fuzz(args) => fuzz::run(args),
         Task::Header(args) => header::run(args),
         Task::LintPython => lint_python::run(),
+        Task::Memcheck => memcheck::run(),
         Task::Neon(args) => neon::run(args),
         Task::Predictions(args) => predictions::run(args),
         Task::Schema => schema::run(),
