@@ -11,6 +11,8 @@ mod command;
 mod config;
 mod devices;
 mod files;
+#[cfg(target_os = "linux")]
+mod frozen;
 mod hub;
 mod inference;
 mod library;

@@ -1,7 +1,7 @@
 //! What limits a host: the inherited mask, `cpus`, a device's `cpus`, the environment and quotas.
 
-use coreloom::placement::Moment;
 use coreloom::{CpuSet, Topology};
+use coreloom_host::placement::Moment;
 use expect_test::{Expect, expect};
 
 use super::{FLAT, check, config_text, describe, machine, outline, plan, plan_of, stand_in};

@@ -10,9 +10,9 @@ mod snapshots;
 use std::fmt::Write;
 
 use coreloom::config::Environment;
-use coreloom::placement::{Allotment, Stream};
 use coreloom::{Config, ConfigError, CpuSet, DType, Plan, Topology};
 use coreloom_graph::GraphBuilder;
+use coreloom_host::placement::{Allotment, Stream};
 use expect_test::Expect;
 
 use crate::support::{Folder, repository};

@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use coreloom::config::{Environment, Hint};
-use coreloom::placement::{Allotment, Placement, Solver};
-use coreloom::plugins::Registry;
 use coreloom::{Config, CpuId, CpuSet};
 use coreloom_abi::{CacheId, CoreClass, CoreId, Cpu, Hold, Machine, NodeId, PackageId};
+use coreloom_host::placement::{Allotment, Placement, Solver};
+use coreloom_host::plugins::Registry;
 use fastrand::Rng;
 
 use super::{config_text, workers};

@@ -4,14 +4,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use coreloom::config::Environment;
-use coreloom::placement::Moment;
-use coreloom::plugins::Plugins;
 use coreloom::{Config, ConfigError, CpuId, CpuSet, Host, Plan, Setup};
 use coreloom_abi::import::Library;
 use coreloom_abi::{
     Error, Grant, Hold, Load, Loop, PlaceAnswer, PlaceRequest, Placer, Plugin, Result, Share,
     Splitter, Tier,
 };
+use coreloom_host::placement::Moment;
+use coreloom_host::plugins::Plugins;
 use serde::Deserialize;
 
 use crate::models::{classifier, noise};

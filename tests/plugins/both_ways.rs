@@ -1,8 +1,8 @@
 //! Our own plugins are not special: as dylibs, they do just what they do linked in.
 
 use coreloom::config::Environment;
-use coreloom::plugins::Registry;
 use coreloom::{Config, Host, Setup};
+use coreloom_host::plugins::Registry;
 
 use crate::models::{classifier, noise};
 use crate::placement::{config_text, machine};

@@ -4,9 +4,10 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use coreloom::ErrorKind::{Config, InvalidInput, NotLoaded};
+use coreloom::Host;
 use coreloom::config::ModelConfig;
-use coreloom::{Host, LimitsReader};
 use coreloom_abi::{Grant, Hold, Load, PlaceAnswer, PlaceRequest, Placer, Plugin, entry};
+use coreloom_topology::LimitsReader;
 
 use super::rig::{Rig, ask, ask_for, eventually, fate, model};
 use crate::support::{assert_mentions, dylib};

@@ -3,12 +3,13 @@
 use std::io::Write;
 use std::sync::Mutex;
 
-use coreloom::{CpuSet, LimitsReader};
+use coreloom::CpuSet;
 use coreloom_abi::{
     Description, Device, OnnxModel, Plugin, Program, Refusal, Result, Setting, StepDevice, entry,
 };
 use coreloom_cpu::Cpu;
 use coreloom_pool::os;
+use coreloom_topology::LimitsReader;
 
 use super::process::{alone, status};
 use super::rig::{Rig, ask, eventually, fate};

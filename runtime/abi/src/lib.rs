@@ -18,6 +18,7 @@ mod engine;
 mod error;
 #[doc(hidden)]
 pub mod export;
+#[doc(hidden)]
 pub mod import;
 mod machine;
 mod marshal;

@@ -76,6 +76,7 @@ impl Tensor<'static> {
     }
 
     /// A copy of `parts`, one after another along the first axis. They differ in nothing else.
+    #[doc(hidden)]
     pub fn from_rows(parts: &[&Tensor<'_>]) -> Result<Self> {
         let form = |part: &&Tensor<'_>| Some((part.dtype, part.shape.get(1..)?.to_vec()));
         let first = parts.first().and_then(form);
@@ -196,6 +197,7 @@ impl<'a> Tensor<'a> {
     ///
     /// # Panics
     /// If the tensor is a scalar or `rows` reaches past its end.
+    #[doc(hidden)]
     pub fn rows(&self, rows: std::ops::Range<usize>) -> Self {
         assert!(rows.start <= rows.end && rows.end <= self.shape[0]);
         let row = self.byte_len / self.shape[0].max(1);
@@ -227,6 +229,7 @@ impl<'a> Tensor<'a> {
     }
 
     /// Whether the tensor keeps its own elements alive.
+    #[doc(hidden)]
     pub fn is_owned(&self) -> bool {
         self.owner.is_some()
     }

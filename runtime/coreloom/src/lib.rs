@@ -24,9 +24,13 @@ pub use coreloom_host::{
     Options, Outputs, Plan, Pool, Properties, Recording, Request, Result, Setup, Statistics,
     Timing,
 };
-pub use coreloom_host::{config, npy, placement, plan, plugins, report, workload};
-pub use coreloom_hub as hub;
-pub use coreloom_topology::{LimitsReader, Topology};
+pub use coreloom_host::{config, npy, plugins::Plugins};
+pub use coreloom_topology::Topology;
+
+/// Files that `hf://` names stand for.
+pub mod hub {
+    pub use coreloom_hub::{Error, fetch_file, fetch_model, is_hub_name};
+}
 
 /// Models, pools and the workers that they share. Cloning is cheap.
 ///

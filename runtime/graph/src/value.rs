@@ -17,14 +17,17 @@ pub struct ValueId(pub usize);
 #[non_exhaustive]
 pub struct Value {
     pub name: String,
+    #[doc(hidden)]
     pub ty: Type,
     /// `None` if even the rank is unknown.
     pub shape: Option<Vec<Dim>>,
+    #[doc(hidden)]
     pub constant: Option<Constant>,
 }
 
 impl Value {
     /// A value of which only the name is known.
+    #[doc(hidden)]
     pub fn named(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -32,6 +35,7 @@ impl Value {
         }
     }
 
+    #[doc(hidden)]
     pub fn from_constant(name: impl Into<String>, constant: Constant) -> Self {
         Self {
             name: name.into(),
@@ -56,6 +60,7 @@ impl Value {
     }
 
     /// The size in bytes, taking each dimension that is not fixed as 1.
+    #[doc(hidden)]
     pub fn least_bytes(&self) -> u64 {
         if let Some(constant) = &self.constant {
             return constant.bytes.len() as u64;

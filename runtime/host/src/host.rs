@@ -26,6 +26,7 @@ pub struct Setup {
     pub topology: Option<Topology>,
     /// Where changes of cpuset, quota and memory limit are looked for. By default in this
     /// process's cgroups, unless `topology` is given.
+    #[doc(hidden)]
     pub limits: Option<LimitsReader>,
 }
 
@@ -53,6 +54,7 @@ struct Owner {
 
 impl Host {
     /// Returns when every model is ready.
+    #[doc(hidden)]
     pub fn start(config: Config, setup: Setup) -> Result<Self> {
         let mut threads = Vec::new();
         let (control, plan) = Control::new(&config, setup, &mut threads)?;

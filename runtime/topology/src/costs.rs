@@ -91,6 +91,7 @@ figures! {
 
 impl Topology {
     /// The figures of the whole machine: those stated, and typical ones for the rest.
+    #[doc(hidden)]
     pub fn costs(&self) -> Costs {
         let cores_a_node = self.cores().len() as f64 / self.nodes.len().max(1) as f64;
         let typical = Costs {
@@ -103,12 +104,14 @@ impl Topology {
     }
 
     /// The figures of each tier: those stated, and for the rest what its clock and class suggest.
+    #[doc(hidden)]
     pub fn core_costs(&self) -> Vec<CoreCosts> {
         let of = |tier: &Tier| self.typical_core(tier).overridden_by(tier.costs);
         self.tiers.iter().map(of).collect()
     }
 
     /// States the figures of the machine, and those of each tier in order.
+    #[doc(hidden)]
     pub fn set_costs(&mut self, costs: Costs, core_costs: &[CoreCosts]) {
         self.costs = costs.stated();
         for (tier, costs) in self.tiers.iter_mut().zip(core_costs) {

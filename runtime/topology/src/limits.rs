@@ -25,6 +25,7 @@ impl Topology {
     /// Replaces the limits with ones read later.
     ///
     /// Limits that would leave no CPU are a misreading, since the process runs: they allow all.
+    #[doc(hidden)]
     pub fn set_limits(&mut self, limits: &Limits) {
         let online = self.online();
         let allowed = narrowed(Some(online.clone()), limits.allowed.as_ref());

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coreloom::npy::{self, Arrays};
-use coreloom::report::milliseconds;
 use coreloom::{Host, Model};
+use coreloom_host::report::milliseconds;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use coreloom_abi::import::Instance;
-use coreloom_abi::{Datasheet, Loop, Setting};
+use coreloom_abi::{CpuSet, Datasheet, Loop, Setting};
 use coreloom_graph::Graph;
 use coreloom_graph::partition::Partition;
 use coreloom_pool::policy::Team;
@@ -50,12 +50,16 @@ pub struct Plan {
     pub topology: Topology,
     /// The budget for weights and working memory: the config's, or else the cgroup's limit.
     pub memory_bytes: Option<u64>,
+    #[doc(hidden)]
     pub models: BTreeMap<String, ModelPlan>,
     /// The splitter of each pool's own loops.
+    #[doc(hidden)]
     pub pool_splitters: BTreeMap<String, Opened>,
     /// The CPUs and streams of every model and pool.
+    #[doc(hidden)]
     pub placement: Placement,
     /// Makes later placements, when a placer asks for it or the machine changes.
+    #[doc(hidden)]
     pub solver: Solver,
 }
 
@@ -219,8 +223,14 @@ impl Plan {
         Ok(plan)
     }
 
+    /// The CPUs that a model gets, if the config has one of that name.
+    pub fn cpus(&self, model: &str) -> Option<&CpuSet> {
+        (self.placement.models.get(model)).map(|allotment| &allotment.team.cpus)
+    }
+
     /// What `device` is told when it compiles or describes a partition of `model`, which must be
     /// one of the plan's.
+    #[doc(hidden)]
     pub fn setting(&self, model: &str, device: &Device) -> Setting {
         let team = self.placement.models[model].on(&device.name);
         let mut setting = Setting::new(self.placement.machine.clone());

@@ -9,11 +9,13 @@ use super::{PartitionPlan, Plan};
 impl Plan {
     /// The steps of each partition of `model`, for inputs of `shapes` in the graph's order. A
     /// partition on an engine has none. `model` must be one of the plan's.
+    #[doc(hidden)]
     pub fn describe(&self, model: &str, shapes: &[Vec<usize>]) -> Result<Vec<Option<Description>>> {
         self.describe_split(model, &self.models[model].partitions, shapes)
     }
 
     /// The same for the `partitions` of any of the model's routes.
+    #[doc(hidden)]
     pub fn describe_split(
         &self,
         model: &str,

@@ -22,10 +22,12 @@ pub use registry::Registry;
 pub struct Plugins {
     /// May be empty. The defaults are then looked for as dylibs, like any other plugin.
     pub linked: Vec<Library>,
+    #[doc(hidden)]
     pub defaults: Defaults,
 }
 
 impl Plugins {
+    #[doc(hidden)]
     pub fn new(linked: impl IntoIterator<Item = Library>, defaults: Defaults) -> Self {
         Library::set_log(log);
         let linked = linked.into_iter().collect();

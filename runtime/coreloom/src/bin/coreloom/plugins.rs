@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use coreloom::Config;
 use coreloom::config::Environment;
-use coreloom::plugins::{Registry, Role};
+use coreloom_host::plugins::{Registry, Role};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use coreloom::Host;
-use coreloom::report::Table;
+use coreloom_host::report::Table;
 use serde_json::{Map, Value, json};
 
 #[derive(clap::Args)]

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coreloom::npy::{self, Arrays};
-use coreloom::report::Table;
 use coreloom::{Config, DType, Element, Host, Model, Outputs, Tensor, bf16, f16};
+use coreloom_host::report::Table;
 
 /// How many elements of each output are printed.
 const SHOWN: usize = 6;

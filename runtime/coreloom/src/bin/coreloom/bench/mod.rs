@@ -11,8 +11,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use coreloom::report::{Report, Trace};
 use coreloom::{Config, CpuId, Detail, Host, Recording};
+use coreloom_host::report::{Report, Trace};
 
 use subject::Subject;
 use traffic::Log;

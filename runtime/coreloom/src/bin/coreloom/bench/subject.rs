@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use coreloom::config::Traffic;
 use coreloom::npy::Arrays;
-use coreloom::report::{ModelReport, milliseconds};
-use coreloom::{Host, Model, Properties, workload};
+use coreloom::{Host, Model, Properties};
+use coreloom_host::report::{ModelReport, milliseconds};
+use coreloom_host::workload;
 
 use super::traffic::Log;
 

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coreloom::config::RunOn;
-use coreloom::report::Tally;
-use coreloom::workload::{Arrivals, draws};
 use coreloom::{Error, ErrorKind, Host, Options};
+use coreloom_host::report::Tally;
+use coreloom_host::workload::{Arrivals, draws};
 
 use super::subject::Subject;
 
