@@ -78,46 +78,24 @@ pub fn plugins() -> Result<Vec<String>> {
     Ok(names.map(str::to_owned).collect())
 }
 
-/// Builds the command and every plugin's dylib, and gives the folders of the crates in them.
+/// Builds the command and every plugin's dylib, and gives the folders of others' crates in them.
 fn build_into(root: &Path) -> Result<BTreeSet<PathBuf>> {
-    let mut sources = BTreeSet::new();
-    let mut build = |packages: &[&str]| -> Result<()> {
-        let packages = packages.iter().flat_map(|name| ["--package", name]);
-        let args: Vec<_> = ["--release", "--locked"]
-            .into_iter()
-            .chain(packages)
-            .collect();
-        for artifact in process::artifacts(&args)? {
-            let manifest = Path::new(artifact["manifest_path"].as_str().context("no manifest")?);
-            sources.extend(manifest.parent().map(Path::to_owned));
-            let is_plugin = |file: &&str| {
-                artifact["target"]["kind"]
-                    .as_array()
-                    .is_some_and(|it| it.contains(&"cdylib".into()))
-                    && file.ends_with(DLL_SUFFIX)
-                    && manifest.starts_with(repository())
-            };
-            let files = artifact["filenames"].as_array().into_iter().flatten();
-            let dylibs = files.filter_map(Value::as_str).filter(is_plugin);
-            for file in dylibs.chain(artifact["executable"].as_str()).map(Path::new) {
-                let packed = root.join(file.file_name().context("no file name")?);
-                if !packed.exists() {
-                    fs::copy(file, packed)?;
-                }
-            }
-        }
-        Ok(())
-    };
-    // This makes the dylibs of the linked plugins too. Built with the others, the command would get
-    // their dependencies' features, and share nothing with a plain `cargo build --release`.
-    build(&["coreloom"])?;
-    for plugin in plugins()? {
-        if !root.join(dylib(&plugin)).exists() {
-            build(&[&plugin])?;
-        }
+    let plugins = plugins()?;
+    let mut args = vec!["--release", "--locked", "--package", "coreloom"];
+    args.extend(plugins.iter().flat_map(|name| ["--package", name]));
+    let artifacts = process::artifacts(&args)?;
+    let built = process::target_folder()?.join("release");
+    let dylibs = plugins.iter().map(|plugin| dylib(plugin));
+    for file in dylibs.chain(["coreloom".to_owned()]) {
+        let copied = fs::copy(built.join(&file), root.join(&file));
+        copied.with_context(|| format!("cannot copy {file} from {}", built.display()))?;
     }
-    sources.retain(|source| !source.starts_with(repository()));
-    Ok(sources)
+    let manifests = artifacts
+        .iter()
+        .filter_map(|it| it["manifest_path"].as_str());
+    let folders = manifests.filter_map(|manifest| Path::new(manifest).parent());
+    let others = folders.filter(|folder| !folder.starts_with(repository()));
+    Ok(others.map(Path::to_owned).collect())
 }
 
 /// The file of a plugin's package.
