@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use coreloom::Config;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use serde_json::json;
 
 use crate::error::{raise, released};
@@ -12,6 +13,13 @@ use crate::model::Model;
 
 #[pyclass(frozen, module = "coreloom._native")]
 pub struct Host(coreloom::Host);
+
+/// A model's file, or what that would hold.
+#[derive(FromPyObject)]
+enum Source {
+    Bytes(PyBackedBytes),
+    Path(PathBuf),
+}
 
 /// The config in a file, or else in RON text.
 fn config(file: Option<PathBuf>, text: &str) -> coreloom::Result<Config> {
@@ -30,11 +38,14 @@ impl Host {
     }
 
     /// `fields` are the model's other fields, as RON.
-    fn load(&self, py: Python<'_>, name: &str, path: PathBuf, fields: &str) -> PyResult<()> {
+    fn load(&self, py: Python<'_>, name: &str, source: Source, fields: &str) -> PyResult<()> {
         let text = format!("(models: {{\"\": (path: \"\",\n{fields}\n)}})");
         released(py, || {
             let mut model = config(None, &text)?.models.remove("").unwrap_or_default();
-            model.path = path;
+            match source {
+                Source::Bytes(bytes) => model = model.with_bytes(bytes),
+                Source::Path(path) => model.path = path,
+            }
             self.0.load(name, model)
         })
     }

@@ -65,6 +65,7 @@ impl Model {
     /// JSON.
     fn statistics(&self) -> PyResult<String> {
         let it = self.0.statistics().map_err(raise)?;
+        let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
         let statistics = json!({
             "requests": it.requests,
             "failed": it.failed,

@@ -53,6 +53,14 @@ def test_loads_share_a_host_and_get_names_of_their_own(linear):
     assert list(first.host.models()) == ["linear"]
 
 
+def test_a_model_can_be_given_as_bytes(linear):
+    model = coreloom.load(linear.read_bytes(), priority="High")
+    assert (model.name, model.properties()["priority"]) == ("model", "High")
+    assert_product(model.run({"x": rows()})["product"], rows())
+    with pytest.raises(coreloom.ConfigError):
+        coreloom.load(b"linear.onnx")
+
+
 def test_an_old_handle_does_not_unload_a_new_model_of_its_name(linear):
     old = coreloom.load(linear)
     old.host.unload("linear")

@@ -181,7 +181,11 @@ pixels = numpy.full((1, 3, 224, 224), 0.5, 'float32')
 print(onnxruntime.InferenceSession('resnet50.onnx').run(None, {'image': pixels})[0][0, :5].tolist())";
     let root = new_crate(folder)?;
     let printed = process::output(cargo_in(&root)?.arg("run"))?;
-    let tree = process::output(cargo_in(&root)?.args(["tree", "--prefix=none", "--edges=normal,no-proc-macro"]))?;
+    let tree = process::output(cargo_in(&root)?.args([
+        "tree",
+        "--prefix=none",
+        "--edges=normal,no-proc-macro",
+    ]))?;
     for name in NOT_OF_THE_LIBRARY {
         ensure!(
             !tree.contains(&format!("\n{name} v")),

@@ -45,6 +45,13 @@ impl ModelConfig {
         model
     }
 
+    /// These settings, for the model of [`ModelConfig::from_bytes`] in place of `path`.
+    pub fn with_bytes(mut self, bytes: impl AsRef<[u8]> + Send + 'static) -> Self {
+        let source = Self::from_bytes(bytes);
+        (self.path, self.in_memory) = (source.path, source.in_memory);
+        self
+    }
+
     /// What `path` stands for, unless that has been changed since.
     pub(crate) fn in_memory(&self) -> Option<&InMemory> {
         self.in_memory.as_ref().filter(|it| it.name == self.path)

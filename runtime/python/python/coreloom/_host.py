@@ -65,14 +65,14 @@ class Host:
     def load(
         self,
         name: str,
-        path: Path,
+        path: Path | bytes,
         *,
         cpus: str | Iterable[int] | None = None,
         reserve: int | None = None,
         **fields: object,
     ) -> Model:
         """Adds a model, or replaces the one of that name. The options are `coreloom.load`'s."""
-        if not os.fspath(path).startswith("hf://"):
+        if not isinstance(path, bytes) and not os.fspath(path).startswith("hf://"):
             # It keeps its meaning if the working directory changes.
             path = os.path.join(os.getcwd(), path)
         text = model_fields(cpus, reserve, fields)

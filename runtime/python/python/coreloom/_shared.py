@@ -28,7 +28,7 @@ class _SharedHost:
         # garbage collector may unload at any moment.
         self._lock = threading.Lock()
 
-    def load(self, path: Path, name: str | None, options: dict[str, Any]) -> Model:
+    def load(self, path: Path | bytes, name: str | None, options: dict[str, Any]) -> Model:
         with self._lock:
             host = self._host() if self._host else None
             if host is None:
@@ -44,12 +44,12 @@ class _SharedHost:
         return model
 
 
-def _free_name(taken: list[str], path: Path, name: str | None) -> str:
+def _free_name(taken: list[str], path: Path | bytes, name: str | None) -> str:
     if name in taken:
         raise ConfigError(f'a model named "{name}" is loaded already')
     if name is not None:
         return name
-    stem = pathlib.PurePath(path).stem
+    stem = "model" if isinstance(path, bytes) else pathlib.PurePath(path).stem
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(it for it in names if it not in taken)
 
@@ -58,14 +58,14 @@ _SHARED = _SharedHost()
 
 
 def load(
-    path: Path,
+    path: Path | bytes,
     *,
     name: str | None = None,
     cpus: str | Iterable[int] | None = None,
     reserve: int | None = None,
     **fields: object,
 ) -> Model:
-    """Loads an ONNX file or an `hf://` name, until the model is closed or collected.
+    """Loads an ONNX file, its bytes or an `hf://` name, until the model is closed or collected.
 
     All models loaded this way share one host, so their reservations never collide.
 
@@ -76,8 +76,10 @@ def load(
         fields: any other field of a model in the config. A string is RON, as in
             `priority="High"` or `batch="(max: 16)"`; numbers, lists and dicts are themselves.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"expected the path of an ONNX file, not {type(path).__name__}")
+    if not isinstance(path, str | os.PathLike | bytes):
+        raise TypeError(
+            f"expected the path or the bytes of an ONNX file, not {type(path).__name__}"
+        )
     options = {"cpus": cpus, "reserve": reserve, **fields}
     # All of it, so that a model whose load was interrupted is collected too.
     return interruptible(lambda: _SHARED.load(path, name, options))
