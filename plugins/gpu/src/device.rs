@@ -9,7 +9,7 @@ use coreloom_abi::{
 use coreloom_graph::Graph;
 use serde::Deserialize;
 
-use crate::hardware::{self, Context, Kind, lock};
+use crate::hardware::{Context, Kind, lock};
 use crate::{query, session};
 
 /// `Gpu(kind, index)`: the device that runs on a graphics processor.
@@ -37,7 +37,7 @@ impl Gpu {
         let mut kept = lock(&self.context);
         let context = match kept.take().filter(|context| context.check().is_ok()) {
             Some(context) => context,
-            None => Arc::new(Context::open(&hardware::choose(self.kind, self.index)?)?),
+            None => Arc::new(Context::open(self.kind, self.index)?),
         };
         Ok(kept.insert(context).clone())
     }

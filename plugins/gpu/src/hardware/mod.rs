@@ -1,6 +1,7 @@
 //! An open adapter: its buffers, its compiled shaders, and its errors.
 
 mod adapters;
+mod exit;
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,7 +11,8 @@ use std::task::{self, Poll, Waker};
 use coreloom_abi::{Error, ErrorKind, Result};
 use wgpu::{Buffer, BufferUsages, ComputePipeline, ErrorFilter, SubmissionIndex};
 
-pub use adapters::{Kind, choose};
+pub use adapters::Kind;
+use exit::Visit;
 
 use crate::plan::Limits;
 
@@ -35,7 +37,18 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+    /// Opens the adapter at `index` among those of `kind`.
+    pub fn open(kind: Option<Kind>, index: usize) -> Result<Self> {
+        let _visit = Visit::begin()?;
+        exit::precede_driver();
+        let adapter = adapters::choose(kind, index);
+        exit::precede_driver();
+        let context = Self::on(&adapter?);
+        exit::precede_driver();
+        context
+    }
+
+    fn on(adapter: &wgpu::Adapter) -> Result<Self> {
         let (info, offered) = (adapter.get_info(), adapter.limits());
         let descriptor = wgpu::DeviceDescriptor {
             required_limits: offered.clone(),
@@ -74,6 +87,7 @@ impl Context {
 
     /// Does `work`, and turns whatever wgpu reports on this thread meanwhile into its error.
     pub fn guard<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _visit = Visit::begin()?;
         self.check()?;
         let filters = [
             ErrorFilter::Internal,
@@ -156,6 +170,7 @@ impl Context {
         }
         // Without the lock, so that other models go on meanwhile.
         let pipeline = self.guard(|| Ok(self.compile(source)))?;
+        exit::precede_driver();
         lock(&self.pipelines).insert(source.to_owned(), pipeline.clone());
         Ok(pipeline)
     }
@@ -184,6 +199,16 @@ impl Context {
                 },
                 cache: None,
             })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if exit::has_begun() {
+            // The driver may be gone.
+            let pipelines = std::mem::take(&mut *lock(&self.pipelines));
+            std::mem::forget((pipelines, self.device.clone(), self.queue.clone()));
+        }
     }
 }
 

@@ -34,7 +34,8 @@ pub fn matmul(_: &Graph, node: &Node) -> Result<Operator> {
 }
 
 pub fn gemm(graph: &Graph, node: &Node) -> Result<Operator> {
-    if node.reads().take(2).any(|id| graph[id].rank() != Some(2)) {
+    // From opset 29, the first input may have any rank.
+    if node.opset >= 29 && node.reads().take(1).any(|id| graph[id].rank() != Some(2)) {
         return Err(not_for("inputs that may not be matrices"));
     }
     let (factor, beta) = (node.float_or("alpha", 1.0)?, node.float_or("beta", 1.0)?);

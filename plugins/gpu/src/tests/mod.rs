@@ -1,5 +1,6 @@
 //! Small graphs on the GPU, against the `cpu` device.
 
+mod exit;
 mod kernels;
 mod plans;
 mod requests;
@@ -11,7 +12,7 @@ use coreloom_abi::{DType, Result, Tensor};
 use coreloom_cpu::shared::Routine;
 use coreloom_graph::{Dim, GraphBuilder, ValueId};
 
-use crate::hardware::{self, Context};
+use crate::hardware::Context;
 use crate::plan::Limits;
 use crate::query;
 use crate::session::Loaded;
@@ -27,7 +28,7 @@ const LIMITS: Limits = Limits {
 /// A context of its own. Without an adapter it says that the test is left out, unless
 /// `CORELOOM_REQUIRE_GPU` is set.
 fn open() -> Option<Context> {
-    let adapter = hardware::choose(None, 0).inspect_err(|error| {
+    let context = Context::open(None, 0).inspect_err(|error| {
         assert!(
             std::env::var_os("CORELOOM_REQUIRE_GPU").is_none(),
             "{error}"
@@ -36,13 +37,13 @@ fn open() -> Option<Context> {
         let test = std::thread::current().name().unwrap_or_default().to_owned();
         writeln!(std::io::stderr(), "LEFT OUT: {test}, since {error}").unwrap();
     });
-    Some(Context::open(&adapter.ok()?).unwrap())
+    context.ok()
 }
 
 /// The context that tests share, so that they share shaders.
 fn gpu() -> Option<Arc<Context>> {
     static SHARED: LazyLock<Option<Arc<Context>>> = LazyLock::new(|| {
-        let mut context = Context::open(&hardware::choose(None, 0).ok()?).unwrap();
+        let mut context = Context::open(None, 0).ok()?;
         context.limits = LIMITS;
         Some(Arc::new(context))
     });
