@@ -57,7 +57,7 @@ def test_python_numbers_take_the_inputs_type_but_lose_nothing(tmp_path):
     np.testing.assert_array_equal(model.run({"x": [1, 2]})["y"], np.int32([1, 2]), strict=True)
     with pytest.raises(coreloom.InvalidInputError, match="found float64"):
         model.run({"x": [1.5]})
-    with pytest.raises(OverflowError):
+    with pytest.raises(coreloom.InvalidInputError, match="does not fit in int32"):
         model.run({"x": [2**40]})
 
 

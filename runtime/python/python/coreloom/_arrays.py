@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native
-from ._errors import Error
+from ._errors import Error, InvalidInputError
 
 Array = NDArray[Any]
 Outputs = dict[str, Array]
@@ -31,15 +31,19 @@ def to_input(name: str, value: ArrayLike) -> tuple[str, str, tuple[int, ...], Ar
     return name, _name(dtype), array.shape, array.reshape(-1).view(np.uint8)
 
 
-def from_python(value: ArrayLike, wanted: str | None) -> Array:
+def from_python(name: str, value: ArrayLike, wanted: str | None) -> Array:
     """Python's own numbers have no width, so they take the wanted one if it is of their kind."""
     array = np.asarray(value)
+    if wanted not in np.sctypeDict:
+        return array
+    dtype = np.dtype(wanted)
     kinds = {"f": "biuf", "i": "biu", "u": "biu", "b": "b"}
-    if wanted in np.sctypeDict:
-        dtype = np.dtype(wanted)
-        if array.size == 0 or array.dtype.kind in kinds.get(dtype.kind, ""):
-            return np.asarray(value, dtype)
-    return array
+    if array.size > 0 and array.dtype.kind not in kinds.get(dtype.kind, ""):
+        return array
+    converted = array.astype(dtype)
+    if dtype.kind != "f" and not np.array_equal(converted, array):
+        raise InvalidInputError(f'the input "{name}" has a number that does not fit in {wanted}')
+    return converted
 
 
 def from_output(output: _native.Output) -> Array:

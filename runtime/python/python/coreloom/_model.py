@@ -132,7 +132,7 @@ class Model:
     def _typed(self, name: str, value: ArrayLike) -> ArrayLike:
         if type(value) not in (list, tuple, float, int):
             return value
-        return from_python(value, {it.name: it.dtype for it in self.get_inputs()}.get(name))
+        return from_python(name, value, {it.name: it.dtype for it in self.get_inputs()}.get(name))
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg(*it) for it in json.loads(self._native.signature())[0]]
