@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use coreloom::config::RunOn;
 use coreloom::{Dim, Options, Priority, Value};
-use coreloom_host::report::milliseconds;
 use pyo3::prelude::*;
 use serde_json::json;
 
