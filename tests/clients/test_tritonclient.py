@@ -4,6 +4,7 @@ import asyncio
 import time
 from urllib.request import urlopen
 
+import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc
@@ -11,6 +12,7 @@ import tritonclient.grpc.aio
 import tritonclient.http
 import tritonclient.http.aio
 from conftest import start, write_model
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from onnx import TensorProto, helper
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
@@ -125,6 +127,12 @@ def test_health_and_metadata(client):
     assert described == [(name, "FP32", [-1, 3]) for name in ("a", "b", "sum", "product")]
 
 
+def test_the_health_check_of_grpc_itself(server):
+    with grpc.insecure_channel(server["grpc"]) as channel:
+        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert answer.status == answer.SERVING
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_every_type_comes_back(client, name):
     dtype = np.dtype(triton_to_np_dtype(name))
@@ -178,7 +186,7 @@ def test_empty_large_and_compressed_requests(client, rows, compression):
 def test_too_large_a_request_is_refused_however_small_it_packs(client, compression):
     option = "request_compression_algorithm" if client.is_http else "compression_algorithm"
     a = np.zeros((2_000_000, 3), np.float32)
-    with client.fails(413, "RESOURCE_EXHAUSTED", "limit"):
+    with client.fails(413, "RESOURCE_EXHAUSTED", "limit of 8 MiB"):
         client.add(a=a, b=a, **{option: compression})
     np.testing.assert_array_equal(client.add().as_numpy("sum"), A + B)
 

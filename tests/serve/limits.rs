@@ -130,9 +130,9 @@ fn a_connection_beyond_the_limit_is_told_so_and_probes_still_pass() {
 
 #[test]
 fn slow_clients_lose_their_connections_but_slow_models_do_not() {
-    let server = Server::start(&hanging(""), &["--client-timeout", "2"]);
+    let server = Server::start(&hanging(""), &["--client-timeout", "3"]);
     let _patient = server.send(&http::inference("stuck", &row(), &[]));
-    let _deaf = server.send(&http::inference("relu", &rows(32 << 20), &[]));
+    let _deaf = server.send(&http::inference("relu", &rows(12 << 20), &[]));
     let (mut silent, mut stammering) = (server.connect(), server.send(HEAD.as_bytes()));
     let unfinished = server.exchange(format!("{HEAD}content-length: 2\r\n\r\n{{").as_bytes());
     assert_error(unfinished, 408, &["--client-timeout"]);

@@ -15,6 +15,7 @@ const CLIENTS: &[&str] = &[
     "greenlet==3.3.2",
     "grpcio==1.86.1",
     "protobuf==6.33.6",
+    "grpcio-health-checking==1.81.1",
     "numpy==2.4.6",
     "onnx==1.24.0",
     "prometheus-client==0.27.0",

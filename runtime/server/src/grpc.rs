@@ -1,16 +1,18 @@
-//! The protocol over gRPC. tonic frames and decompresses; the methods get and give messages.
+//! The protocol over gRPC. tonic does the framing and the trailers; the methods get and give messages.
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
+use axum::http::HeaderValue;
 use axum::response::Response;
 use axum::routing::post;
 use bytes::{Buf, Bytes};
+use coreloom_host::config::ByteSize;
 use prost::Message;
 use tonic::Status;
-use tonic::codec::{self, CompressionEncoding, DecodeBuf, EncodeBuf};
+use tonic::codec::{self, DecodeBuf, EncodeBuf};
 use tonic::server::{Grpc, UnaryService};
 
 use crate::catalog::Order;
@@ -18,12 +20,21 @@ use crate::fault::{Cause, Fault, Result, invalid};
 use crate::intake::{self, Ticket};
 use crate::service::{Service, aside};
 use crate::wire;
-use crate::wire::grpc::messages::{ConfigResponse, Control, Flag, Index, IndexQuery, ModelQuery};
+use crate::wire::grpc::messages::{
+    ConfigResponse, Control, Flag, Health, Index, IndexQuery, ModelQuery,
+};
 
 const PREFIX: &str = "/inference.GRPCInferenceService/";
+/// gRPC's own health check, which is all that many load balancers can ask.
+const HEALTH: &str = "/grpc.health.v1.Health/Check";
+/// A message comes after a byte that says whether it is compressed, and four with its length.
+const FRAME_HEAD: usize = 5;
+const COMPRESSED: u8 = 1;
 
 pub fn routes() -> Router<Arc<Service>> {
-    Router::new().route(&format!("{PREFIX}{{method}}"), post(respond))
+    Router::new()
+        .route(&format!("{PREFIX}{{method}}"), post(respond))
+        .route(HEALTH, post(respond))
 }
 
 async fn respond(State(service): State<Arc<Service>>, request: Request) -> Response {
@@ -41,24 +52,27 @@ async fn call(service: Arc<Service>, request: Request) -> Result<Response> {
     if request.uri().path().ends_with("StreamInfer") {
         return Err(Cause::Unsupported.because("streams are not supported; use ModelInfer"));
     }
-    let (head, body, ticket) = intake::read(&service, request).await?;
-    check_frame(&service, &body)?;
-    let mut grpc = Grpc::new(Codec)
-        .accept_compressed(CompressionEncoding::Gzip)
-        .accept_compressed(CompressionEncoding::Deflate)
-        .max_decoding_message_size(service.settings.max_body.0 as usize);
-    let method = head.uri.path()[PREFIX.len()..].to_owned();
+    let (mut head, mut body, ticket) = intake::read(&service, request).await?;
+    let limit = service.settings.max_body;
+    check_frame(&body, limit)?;
+    // Not left to tonic, which would do it on this thread.
+    let encoding = head.headers.remove("grpc-encoding");
+    if let Some(encoding) = encoding.filter(|_| body[0] == COMPRESSED) {
+        body = aside(false, move || decompress(&encoding, &body, limit)).await?;
+    }
+    let mut grpc = Grpc::new(Codec).max_decoding_message_size(limit.0 as usize);
+    let method = head.uri.path().trim_start_matches(PREFIX).to_owned();
     let method = Method(Some((service, method, ticket)));
     let request = Request::from_parts(head, Body::from(body));
     Ok(grpc.unary(method, request).await.map(Body::new))
 }
 
 /// tonic would reserve as much as a frame claims.
-fn check_frame(service: &Service, body: &[u8]) -> Result<()> {
-    let Some((&[_, claimed @ ..], message)) = body.split_first_chunk::<5>() else {
+fn check_frame(body: &[u8], limit: ByteSize) -> Result<()> {
+    let Some((&[_, claimed @ ..], message)) = body.split_first_chunk::<FRAME_HEAD>() else {
         return Err(invalid("the request has no message"));
     };
-    let (claimed, limit) = (u32::from_be_bytes(claimed), service.settings.max_body);
+    let claimed = u32::from_be_bytes(claimed);
     match message.len() {
         _ if u64::from(claimed) > limit.0 => Err(intake::too_large(limit)),
         len if len == claimed as usize => Ok(()),
@@ -66,6 +80,13 @@ fn check_frame(service: &Service, body: &[u8]) -> Result<()> {
             "the message is said to have {claimed} bytes, but {len} were sent"
         ))),
     }
+}
+
+/// The same frame, not compressed.
+fn decompress(encoding: &HeaderValue, frame: &[u8], limit: ByteSize) -> Result<Vec<u8>> {
+    let limit = limit.min(ByteSize(u32::MAX.into()));
+    let message = intake::decompress(encoding, &frame[FRAME_HEAD..], limit)?;
+    Ok([&[0], &(message.len() as u32).to_be_bytes()[..], &message].concat())
 }
 
 async fn answer(service: &Service, method: &str, message: Bytes, ticket: Ticket) -> Result<Reply> {
@@ -80,6 +101,7 @@ async fn answer(service: &Service, method: &str, message: Bytes, ticket: Ticket)
             let value = service.is_ready();
             Box::new(Flag { value })
         }
+        HEALTH => Box::new(Health::new(service.is_ready())),
         "ModelReady" => {
             let ModelQuery { name, version } = small(&message)?;
             let value = service.catalog.served(&name, &version).is_ok();

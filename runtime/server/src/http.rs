@@ -143,11 +143,15 @@ async fn infer(State(service): Shared, request: Request) -> Result<Response> {
     let served = service.catalog.served(&name, &version)?;
 
     let (json_length, limit) = (json_length(&head)?, service.settings.max_body);
-    let is_brief = !head.headers.contains_key(header::CONTENT_ENCODING)
-        && wire::is_brief(json_length.unwrap_or(body.len()), body.len());
+    let encoding = head.headers.get(header::CONTENT_ENCODING).cloned();
+    let is_brief =
+        encoding.is_none() && wire::is_brief(json_length.unwrap_or(body.len()), body.len());
     let model = served.model.clone();
     let decode = move || {
-        let body = intake::decompress(&head, body, limit)?;
+        let body = match encoding {
+            Some(encoding) => intake::decompress(&encoding, &body, limit)?,
+            None => body,
+        };
         match json_length {
             Some(0) => wire::json::decode_raw(&body, &model.properties()?.inputs),
             _ => wire::json::decode(&body, json_length, limit.0 as usize),

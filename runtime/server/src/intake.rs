@@ -6,7 +6,7 @@ use std::time::Instant;
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{Version, header};
+use axum::http::{HeaderValue, Version, header};
 use coreloom_host::config::ByteSize;
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use http_body_util::BodyExt;
@@ -95,18 +95,16 @@ async fn collect(service: &Service, body: &mut Body, charge: &mut Charge) -> Res
     Ok(bytes)
 }
 
-/// Undoes a body's `Content-Encoding`.
-pub fn decompress(head: &Parts, body: Vec<u8>, limit: ByteSize) -> Result<Vec<u8>> {
-    let Some(encoding) = head.headers.get(header::CONTENT_ENCODING) else {
-        return Ok(body);
-    };
+/// Undoes the `encoding` that a header names.
+pub fn decompress(encoding: &HeaderValue, body: &[u8], limit: ByteSize) -> Result<Vec<u8>> {
     let decoder: Box<dyn Read> = match &encoding.as_bytes().to_ascii_lowercase()[..] {
-        b"identity" => return Ok(body),
-        b"gzip" => Box::new(MultiGzDecoder::new(&body[..])),
-        b"deflate" => Box::new(ZlibDecoder::new(&body[..])),
+        b"identity" => Box::new(body),
+        b"gzip" => Box::new(MultiGzDecoder::new(body)),
+        b"deflate" => Box::new(ZlibDecoder::new(body)),
         _ => {
-            let message = format!("the Content-Encoding {encoding:?} is not gzip or deflate");
-            return Err(invalid(message));
+            return Err(invalid(format!(
+                "the encoding {encoding:?} is not gzip or deflate"
+            )));
         }
     };
     let mut plain = Vec::new();

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use coreloom_abi::CpuSet;
 use coreloom_host::{Config, Setup};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::{self, Runtime};
@@ -21,6 +22,8 @@ use crate::{Settings, grpc, http};
 
 /// A few threads move more bytes than many cores can compute on.
 const MOST_IO_THREADS: usize = 8;
+/// Without `host_cpus`, each thread that wakes interrupts a worker, and they wake each other.
+const CPUS_PER_IO_THREAD: usize = 4;
 const MOST_WAITING_ORDERS: usize = 64;
 /// The host also places again unasked: for new limits, and for placers that rebalance.
 const FOLLOW_EVERY: Duration = Duration::from_secs(1);
@@ -92,15 +95,15 @@ fn close(catalog: Arc<Catalog>, steward: JoinHandle<()>) -> io::Result<()> {
 }
 
 fn runtime(config: &Config, catalog: &Arc<Catalog>) -> io::Result<Runtime> {
-    let mut cpus = thread::available_parallelism().map_or(1, usize::from);
-    if let Some(own) = config.host_cpus.as_ref().or(config.cpus.as_ref()) {
-        cpus = own.len().clamp(1, cpus);
-    }
+    let all = thread::available_parallelism().map_or(1, usize::from);
+    let count = |cpus: &Option<CpuSet>| cpus.as_ref().map(|cpus| cpus.len().clamp(1, all));
+    let (own, shared) = (count(&config.host_cpus), count(&config.cpus).unwrap_or(all));
+    let io_threads = own.unwrap_or(shared.div_ceil(CPUS_PER_IO_THREAD));
     let (starting, stopping) = (catalog.clone(), catalog.clone());
     runtime::Builder::new_multi_thread()
         .thread_name("coreloom-serve")
-        .worker_threads(cpus.min(MOST_IO_THREADS))
-        .max_blocking_threads(cpus)
+        .worker_threads(io_threads.min(MOST_IO_THREADS))
+        .max_blocking_threads(own.unwrap_or(shared))
         .on_thread_start(move || starting.home.join())
         .on_thread_stop(move || stopping.home.leave())
         .enable_all()

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::rounds::{alternate, median, quantile, ratios};
+use super::rounds::{alternate, median, quantile};
 use super::{Args, Row};
 use crate::engines::child::{self, Child};
 use crate::engines::{Effort, Engine, Engines, MODEL, Setup};
@@ -71,6 +71,8 @@ struct Job {
 
 /// What one protocol did in one turn of each kind.
 struct Round {
+    /// In process, just before and after the flood.
+    capacity: f64,
     offered: f64,
     goodput: f64,
     resident_mib: f64,
@@ -136,21 +138,19 @@ impl Bench<'_> {
         ))?;
         let flooded = self.job("flooded", flooded, &server)?;
         let urgent = self.job("urgent", urgent, &server)?;
-        let rates = [
-            OVERLOAD * capacity(&mut engine, &flooded)?,
-            URGENT_SHARE * capacity(&mut engine, &urgent)?,
-        ];
-        let mut capacities = [Vec::new(), Vec::new()];
+        let urgent_rate = URGENT_SHARE * capacity(&mut engine, &urgent)?;
         let rounds = alternate(2, self.rounds, |protocol, round| {
+            let before = capacity(&mut engine, &flooded)?;
             let mut random = fastrand::Rng::with_seed(round as u64);
-            let [flood, trickle] = [(&flooded, rates[0]), (&urgent, rates[1])]
+            let [flood, trickle] = [(&flooded, OVERLOAD * before), (&urgent, urgent_rate)]
                 .map(|(job, rate)| Stream::new(&job.targets[protocol], rate, &mut random));
+            let ends = self.send(&[&flood])?.remove(0);
+            let capacity = (before + capacity(&mut engine, &flooded)?) / 2.0;
             let urgent_alone = trickle.latencies(&self.send(&[&trickle])?[0])?;
             let urgent_beside = trickle.latencies(&self.send(&[&trickle, &flood])?[0])?;
-            let ends = self.send(&[&flood])?.remove(0);
             let in_time = ends.iter().filter(|(second, _)| *second <= TURN_SECONDS);
-            capacities[protocol].push(capacity(&mut engine, &flooded)?);
             Ok(Round {
+                capacity,
                 offered: in_time.clone().count() as f64 / TURN_SECONDS,
                 goodput: in_time.filter(|(_, is_answered)| *is_answered).count() as f64
                     / TURN_SECONDS,
@@ -163,7 +163,7 @@ impl Bench<'_> {
             "\n{} offered {OVERLOAD} times its capacity, with a queue of {QUEUE}; {} is High",
             labels.0, labels.1
         );
-        print_overload(&rounds, &capacities);
+        print_overload(&rounds);
         Ok(())
     }
 
@@ -184,24 +184,24 @@ fn in_process(engine: &mut Engine, job: &Job, seconds: f64) -> Result<Vec<f64>> 
 
 /// Requests a second, back to back through the library.
 fn capacity(engine: &mut Engine, job: &Job) -> Result<f64> {
-    let times = in_process(engine, job, TURN_SECONDS / 2.0)?;
+    let times = in_process(engine, job, TURN_SECONDS / 3.0)?;
     Ok(1e3 * times.len() as f64 / times.iter().sum::<f64>())
 }
 
-fn print_overload(rounds: &[Vec<Round>], capacities: &[Vec<f64>]) {
+fn print_overload(rounds: &[Vec<Round>]) {
     println!("{:44}{:>10}{:>10}   aim", "", PROTOCOLS[0], PROTOCOLS[1]);
     let line = |name: &str, aim: &str, figure: &dyn Fn(usize) -> f64| {
         println!("{name:44}{:10.2}{:10.2}   {aim}", figure(0), figure(1));
     };
     let each = |at: usize, field: fn(&Round) -> f64| Vec::from_iter(rounds[at].iter().map(field));
     line("capacity in process, a second", "", &|at| {
-        median(&capacities[at])
+        median(&each(at, |it| it.capacity))
     });
     line("answered or refused, a second", "", &|at| {
         median(&each(at, |it| it.offered))
     });
     line("goodput over capacity", "at least 0.9", &|at| {
-        median(&ratios(&each(at, |it| it.goodput), &capacities[at]))
+        median(&each(at, |it| it.goodput / it.capacity))
     });
     line("resident MiB after the first round", "", &|at| {
         rounds[at][0].resident_mib

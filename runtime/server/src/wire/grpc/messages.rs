@@ -14,6 +14,20 @@ pub struct Flag {
     pub value: bool,
 }
 
+/// A `grpc.health.v1.HealthCheckResponse`.
+#[derive(Message)]
+pub struct Health {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
+
+impl Health {
+    pub fn new(is_serving: bool) -> Self {
+        let status = if is_serving { 1 } else { 2 };
+        Self { status }
+    }
+}
+
 /// The question of `ModelReady`, `ModelMetadata` and `ModelConfig`.
 #[derive(Message)]
 pub struct ModelQuery {
