@@ -14,7 +14,7 @@ use coreloom_simulated::Simulated;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{GPU_THEN_CPU, Rig, ask, device, devices, eventually, settle, why_not};
+use super::{GPU_THEN_CPU, PATIENCE, Rig, ask, device, devices, eventually, settle, why_not};
 use crate::support::assert_mentions;
 
 /// By `counter`, how often such cards have been probed.
@@ -28,6 +28,7 @@ struct Card {
     is_missing: bool,
     is_software: bool,
     counter: usize,
+    inner: Simulated,
 }
 
 impl Plugin for Card {
@@ -63,7 +64,7 @@ impl Device for Card {
 
 impl EngineDevice for Card {
     fn compile(&self, model: OnnxModel, setting: &Setting) -> Result<Box<dyn Session>> {
-        Simulated::default().compile(model, setting)
+        self.inner.compile(model, setting)
     }
 }
 
@@ -172,4 +173,15 @@ fn loading_waits_for_the_device_if_the_cpu_cannot_run_the_model() {
         "interpreter": (driver: Interpreter(), unsupported_ops: ["Softmax"]),"#;
     let (_, model) = Rig::new().start(&(device("gpu", "") + lame), GPU_THEN_CPU);
     assert_eq!(model.run(ask(1)).unwrap().devices(), ["gpu"]);
+}
+
+#[test]
+fn a_run_on_real_hardware_leaves_its_cpus_to_less_urgent_models() {
+    let gpu = r#""gpu": (driver: Card(inner: (fault: Hang(after: 0))))"#;
+    let urgent = r#"run_on: Only("gpu"), priority: High"#;
+    let host = rig().try_host(gpu, &[("a", urgent), ("b", "priority: Low")]);
+    let [urgent, other] = ["a", "b"].map(|name| host.as_ref().unwrap().model(name).unwrap());
+    let _endless = urgent.submit(ask(1)).unwrap();
+    eventually(|| !urgent.statistics().unwrap().cpus_seen.is_empty());
+    assert!(other.submit(ask(1)).unwrap().wait_timeout(PATIENCE));
 }

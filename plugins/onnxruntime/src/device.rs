@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use coreloom_abi::{
-    Device, EngineDevice, Error, Link, OnnxModel, Plugin, Refusal, Result, Session, Setting,
+    Adapter, Device, EngineDevice, Error, Link, OnnxModel, Plugin, Refusal, Result, Session,
+    Setting,
 };
 use coreloom_graph::Graph;
 use serde::Deserialize;
@@ -66,7 +67,7 @@ impl OnnxRuntime {
 
 impl Device for OnnxRuntime {
     fn query(&self, model: OnnxModel) -> Result<Vec<Refusal>> {
-        let (runtime, _) = self.connect()?;
+        let runtime = Runtime::get(&self.library)?;
         Ok(query::refusals(runtime, &Graph::from_model(model)?))
     }
 
@@ -76,6 +77,10 @@ impl Device for OnnxRuntime {
 
     fn link(&self) -> Option<Link> {
         providers::link(self.providers.first()?)
+    }
+
+    fn probe(&self) -> Result<Adapter> {
+        self.connect().map(|_| Adapter::default())
     }
 }
 

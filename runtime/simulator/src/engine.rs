@@ -19,8 +19,12 @@ const START: Nanos = 20_000;
 impl Simulation<'_> {
     pub fn enter_engine(&mut self, number: usize, terms: Terms) {
         let leg = &mut self.legs[number];
-        let tenant = self.models[self.flights[leg.flight].model].devices[leg.device].tenant;
-        let hold = (self.workers).start(tenant, terms, usize::MAX, None, self.clock.now());
+        let device = &self.models[self.flights[leg.flight].model].devices[leg.device];
+        leg.will_end = false;
+        if device.plan.has_hardware() {
+            return self.start_run(number);
+        }
+        let hold = (self.workers).start(device.tenant, terms, usize::MAX, None, self.clock.now());
         leg.hold = Some(hold);
         self.entering.push((number, hold));
         self.start_engines();
@@ -46,8 +50,8 @@ impl Simulation<'_> {
         for (number, leg) in self.legs.iter_mut().filter(|(_, it)| it.flight == flight) {
             if let Some(hold) = leg.hold.take() {
                 self.workers.policy.finish(hold, self.clock.now());
-                endless.extend((!leg.will_end).then_some(number));
             }
+            endless.extend((!leg.will_end).then_some(number));
         }
         self.entering.retain(|(leg, _)| !endless.contains(leg));
         endless.into_iter().try_for_each(|leg| self.end_leg(leg))

@@ -94,7 +94,7 @@ impl Simulation<'_> {
             device,
             stream,
             hold: None,
-            will_end: false,
+            will_end: true,
         });
 
         let Work::Steps(described) = &model.variants[variant][partition] else {

@@ -115,7 +115,9 @@ fn engine_of(compiled: &Compiled) -> &Engine {
 fn enter(key: RunKey, mut leg: Leg) {
     let compiled = leg.site().compiled.clone();
     // First, so that a flight which is abandoned meanwhile either drops the hold or ends here.
-    leg.hold();
+    if !leg.site().device.has_hardware() {
+        leg.hold();
+    }
     if leg.flight.is_stopped() {
         return leave(leg, Err(cancelled()));
     }

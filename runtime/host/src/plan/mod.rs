@@ -143,6 +143,11 @@ impl Device {
     pub fn is_engine(&self) -> bool {
         !self.instance.library().is_step_device()
     }
+
+    /// Whether it computes on hardware of its own, so that its runs need none of their CPUs.
+    pub fn has_hardware(&self) -> bool {
+        self.instance.link().is_some() && self.scout.look().is_ok_and(|it| !it.is_software)
+    }
 }
 
 impl Plan {
