@@ -58,21 +58,23 @@ fn assert_includes(now: &Value, then: &Value, path: &str) {
     }
 }
 
-fn assert_prints(args: &[&str], expected: &str) {
-    let now = folder()
-        .coreloom(&[args, &["--format", "json"]].concat())
-        .json();
+fn assert_prints(folder: &Folder, args: &[&str], expected: &str) {
+    let now = folder.coreloom(&[args, &["--format", "json"]].concat());
     let then = serde_json::from_slice(&fs::read(frozen(expected)).unwrap()).unwrap();
-    assert_includes(&now, &then, expected);
+    assert_includes(&now.json(), &then, expected);
 }
 
 #[test]
-fn topologies_open_whole() {
+fn topologies_open_whole_and_lose_nothing_when_saved_again() {
+    let folder = folder();
     for name in ["laptop", "measured"] {
-        let file = format!("{name}.ron");
-        assert_prints(&["topology", &file], &format!("{name}.json"));
-        let machine = Topology::from_file(frozen(&file)).unwrap();
-        assert_eq!(Topology::from_ron(&machine.to_ron()).unwrap(), machine);
+        let (file, expected) = (format!("{name}.ron"), format!("{name}.json"));
+        assert_prints(&folder, &["topology", &file], &expected);
+        folder.write(
+            "again.ron",
+            Topology::from_file(frozen(&file)).unwrap().to_ron(),
+        );
+        assert_prints(&folder, &["topology", "again.ron"], &expected);
     }
 }
 
@@ -80,7 +82,7 @@ fn topologies_open_whole() {
 fn configs_give_their_plans() {
     for name in ["every-field", "shortest"] {
         let args = ["plan", &format!("{name}.ron"), "--topology", "laptop.ron"];
-        assert_prints(&args, &format!("{name}.json"));
+        assert_prints(&folder(), &args, &format!("{name}.json"));
     }
 }
 

@@ -13,7 +13,7 @@ use super::search::library_name;
 pub fn load(file: &Path, link: &Path) -> Result<Library, String> {
     // The error's own text is only "dlopen failed".
     let cause = |error: libloading::Error| error.source().unwrap_or(&error).to_string();
-    let dylib: &'static _ = Box::leak(Box::new(open(file).map_err(cause)?));
+    let dylib = std::mem::ManuallyDrop::new(open(file).map_err(cause)?);
 
     let symbol = |file| format!("coreloom_plugin_{}", library_name(file).replace('-', "_"));
     let symbols = [&symbol(link), &symbol(file), "coreloom_plugin"];
