@@ -3,6 +3,8 @@
 //! This crate does not link the host, so that it builds in seconds. A task that needs the
 //! host has Cargo build a program, and starts that.
 
+#![forbid(unsafe_code)]
+
 pub mod assets;
 mod clients;
 mod compare;

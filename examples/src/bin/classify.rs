@@ -4,6 +4,8 @@
 //! cargo run --release -p coreloom-examples --features classify --bin classify -- resnet50.onnx cat.jpg
 //! ```
 
+#![forbid(unsafe_code)]
+
 use std::fs;
 use std::path::{Path, PathBuf};
 

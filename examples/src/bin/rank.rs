@@ -5,6 +5,8 @@
 //!     "How do I bake bread?" "Shares fell." "Knead the dough and let it rise."
 //! ```
 
+#![forbid(unsafe_code)]
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};

@@ -7,6 +7,8 @@
 //! rten's optimiser and its prepacking stay off, because both run on a process-wide pool that
 //! knows nothing of the model's CPUs. The session folds constants itself, on its own team.
 
+#![forbid(unsafe_code)]
+
 mod device;
 mod lower;
 mod session;

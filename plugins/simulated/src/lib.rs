@@ -1,6 +1,9 @@
 //! The `simulated` device: an accelerator that is not there, with the delays and faults that its
 //! options give it. Its results are real, since the `cpu` device computes them.
 
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
 mod session;
 
 use std::num::NonZeroUsize;

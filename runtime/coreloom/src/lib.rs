@@ -11,6 +11,9 @@
 //! # Ok::<(), coreloom::Error>(())
 //! ```
 
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
 mod built_in;
 
 use std::ops::Deref;

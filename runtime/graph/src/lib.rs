@@ -3,12 +3,15 @@
 //! A [`Graph`] comes from a file ([`Graph::load`]), from the host ([`Graph::from_model`]) or from a
 //! [`GraphBuilder`]. Weights stay in the mapped file throughout.
 
+#![deny(unsafe_code)]
+
 mod builder;
 mod constant;
 mod extract;
 mod graph;
 mod infer;
 mod limits;
+#[allow(unsafe_code)]
 mod mapping;
 mod node;
 mod operators;

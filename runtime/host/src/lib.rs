@@ -6,6 +6,8 @@
 //! Model ──serving──▶ queue ──────────▶ Flight ──execution──▶ workers and engines
 //! ```
 
+#![deny(unsafe_code)]
+
 pub mod auto;
 pub mod config;
 mod control;

@@ -3,6 +3,9 @@
 //! No thread of a host ever takes the GIL. So a slow Python thread cannot hold up a worker, and
 //! the interpreter can exit or fork at any moment.
 
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
 mod arrays;
 mod error;
 mod host;

@@ -1,5 +1,7 @@
 //! `Adaptive()`: as many workers as a loop's cost pays for, in blocks sized by time.
 
+#![forbid(unsafe_code)]
+
 use std::path::Path;
 
 use coreloom_abi::{Error, Loop, Plugin, Result, Share, Splitter, Tier};

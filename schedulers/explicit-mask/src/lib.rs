@@ -1,5 +1,7 @@
 //! `ExplicitMask`: the CPUs that the user names.
 
+#![forbid(unsafe_code)]
+
 use std::path::Path;
 
 use coreloom_abi::{

@@ -1,5 +1,7 @@
 //! `FixedBlock(size)`: blocks of one size, whatever they cost and whoever runs them.
 
+#![forbid(unsafe_code)]
+
 use std::num::NonZeroUsize;
 
 use coreloom_abi::{Loop, Plugin, Result, Share, Splitter, Tier};

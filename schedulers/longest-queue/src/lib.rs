@@ -4,6 +4,8 @@
 //! with the least to do to the one with the most. It keeps no state: the host shows it its last
 //! answer.
 
+#![forbid(unsafe_code)]
+
 use std::path::Path;
 use std::time::Duration;
 

@@ -1,5 +1,7 @@
 //! `Reserved`: whole cores, kept from everybody else or lent while idle.
 
+#![forbid(unsafe_code)]
+
 mod pick;
 
 use std::cmp::Reverse;

@@ -1,5 +1,7 @@
 //! `Shared`: every CPU that nobody holds exclusively.
 
+#![forbid(unsafe_code)]
+
 use std::num::NonZeroU32;
 
 use coreloom_abi::{

@@ -1,6 +1,8 @@
 //! Runs test cases through the public library, in a process that `cargo xtask conformance` can
 //! afford to lose. It answers each line of JSON with another.
 
+#![forbid(unsafe_code)]
+
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};

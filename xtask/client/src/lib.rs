@@ -1,6 +1,8 @@
 //! Blocking clients of the Open Inference Protocol. They share no code with the server, and send
 //! whatever they are given.
 
+#![forbid(unsafe_code)]
+
 pub mod grpc;
 pub mod http;
 

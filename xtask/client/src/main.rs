@@ -1,5 +1,7 @@
 //! The load of `cargo xtask compare serving`. It answers one line of JSON with another.
 
+#![forbid(unsafe_code)]
+
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::sync::Mutex;

@@ -1,6 +1,8 @@
 //! coreloom as one of xtask's engines: the twin of `xtask/python/peer.py`, through the public
 //! library alone. It answers one line of JSON with another; `xtask/src/engines` explains them.
 
+#![forbid(unsafe_code)]
+
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

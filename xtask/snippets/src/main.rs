@@ -1,5 +1,7 @@
 //! Runs the Rust examples of the page named by its argument, in the working directory.
 
+#![forbid(unsafe_code)]
+
 use std::error::Error;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};

@@ -1,5 +1,7 @@
 //! Prints the C header of the plugin ABI. `cargo xtask header` runs this.
 
+#![forbid(unsafe_code)]
+
 use std::fs;
 use std::path::Path;
 

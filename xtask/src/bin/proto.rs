@@ -1,6 +1,8 @@
 //! Regenerates the Rust form of ONNX's schema. A binary of its own, so that the other tasks do not
 //! wait for a protobuf compiler to build.
 
+#![forbid(unsafe_code)]
+
 use std::fs;
 use std::path::Path;
 

@@ -15,6 +15,7 @@ mod flight;
 mod memory;
 mod meter;
 mod signature;
+#[allow(unsafe_code)]
 mod steps;
 
 pub use auto::{Fleet, Route};

@@ -2,6 +2,7 @@
 //!
 //! The host knows no plugin by name. Even the defaults are its caller's.
 
+#[allow(unsafe_code)]
 mod dylib;
 mod registry;
 mod search;

@@ -117,6 +117,7 @@ impl Model {
     ) -> Result<Outputs> {
         // SAFETY: nobody has a handle to cancel this request, so its answer comes only when its
         // inputs are no longer read, and we do not return before that.
+        #[allow(unsafe_code)]
         let lend = |tensor: Tensor<'a>| unsafe { tensor.assume_static() };
         let call = self.enter(inputs, options, lend, true)?;
         call.wait_and_take(&self.station.tenancy.pool)

@@ -3,6 +3,8 @@
 //! Each subcommand is a module with an `Args` and a `run(args, out)`. Results go to `out`, never
 //! through `println!`, which panics when the reader has gone.
 
+#![forbid(unsafe_code)]
+
 mod bench;
 mod completions;
 mod plan;
