@@ -85,12 +85,7 @@ fn split(
         &format!("devices: {{{devices}}}"),
         fields,
     )?;
-    let plan = process::output(
-        verifier
-            .coreloom("plan", &config)
-            .args(["--format", "json"]),
-    )?;
-    let plan: Value = serde_json::from_str(&plan)?;
+    let plan = verifier.ask("plan", &config, &[])?;
     let partitions = plan["models"]["model"]["partitions"].as_array();
     let partitions = partitions.context("the plan has no partitions")?;
     let column = |field| -> Value { partitions.iter().map(|it| it[field].clone()).collect() };

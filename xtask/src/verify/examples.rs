@@ -22,9 +22,7 @@ fn example(name: &str) -> Result<Command> {
 
 fn two_minilms(verifier: &Verifier) -> Result<String> {
     let config = repository().join("docs/examples/two-minilms.ron");
-    let mut bench = verifier.coreloom("bench", &config);
-    let report = process::output(bench.args(["--seconds", "2", "--format", "json"]))?;
-    let report: serde_json::Value = serde_json::from_str(&report)?;
+    let report = verifier.ask("bench", &config, &["--seconds", "2"])?;
     let [query, indexer] = ["query", "indexer"].map(|name| &report["models"][name]);
     for model in [query, indexer] {
         ensure!(

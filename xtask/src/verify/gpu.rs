@@ -54,9 +54,7 @@ fn with_adapter(verifier: &Verifier, check: impl FnOnce() -> Result<String>) -> 
 
 /// What a subcommand says of the model, in JSON.
 fn ask(verifier: &Verifier, subcommand: &str, config: &Path, args: &[&str]) -> Result<Value> {
-    let mut command = verifier.coreloom(subcommand, config);
-    let text = process::output(command.args(["--format", "json"]).args(args))?;
-    Ok(serde_json::from_str::<Value>(&text)?["models"]["model"].take())
+    Ok(verifier.ask(subcommand, config, args)?["models"]["model"].take())
 }
 
 /// The CPU is on offer, so that a node which the GPU stopped taking would show as a partition.

@@ -11,11 +11,11 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::Verifier;
+use super::agreement::TOLERANCE;
 use crate::engines::Shape;
 use crate::process::{self, repository};
 use crate::{assets, dist, wheel};
 
-const TOLERANCE: f64 = 1e-4;
 /// What stands for the repository in the manual.
 const URL: &str = "REPOSITORY";
 const NOT_OF_THE_LIBRARY: [&str; 6] = ["anyhow", "axum", "clap", "tokio", "tonic", "wgpu"];

@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
 use crate::engines::{self, Engines, Library, MODEL, Peer, Setup};
 use crate::process;
@@ -86,6 +87,13 @@ impl Verifier {
         command.arg(subcommand).arg(config);
         command.env("ORT_DISABLE_TELEMETRY", "1");
         command
+    }
+
+    /// What a subcommand prints, in JSON.
+    pub fn ask(&self, subcommand: &str, config: &Path, args: &[&str]) -> Result<Value> {
+        let mut command = self.coreloom(subcommand, config);
+        let text = process::output(command.args(["--format", "json"]).args(args))?;
+        Ok(serde_json::from_str(&text)?)
     }
 
     /// A config file for a host with this text between its brackets.

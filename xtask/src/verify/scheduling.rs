@@ -12,7 +12,6 @@ use serde_json::Value;
 use super::Verifier;
 use crate::assets::{self, REFERENCE_MODELS};
 use crate::engines::Shape;
-use crate::process;
 
 const SPLITS: [&str; 3] = ["Adaptive()", "FixedBlock(size: 1)", "FixedBlock(size: 7)"];
 
@@ -69,12 +68,7 @@ fn observe(verifier: &Verifier, places: [&str; 2]) -> Result<[usize; 2]> {
     let model = assets::model("resnet50")?;
     let [a, b] = places.map(|place| format!("(path: {model:?}, place: {place})"));
     let config = verifier.config(&format!(r#"models: {{"a": {a}, "b": {b}}}"#))?;
-    let plan = process::output(
-        verifier
-            .coreloom("plan", &config)
-            .args(["--format", "json"]),
-    )?;
-    let plan: Value = serde_json::from_str(&plan)?;
+    let plan = verifier.ask("plan", &config, &[])?;
 
     let mut bench = verifier.coreloom("bench", &config);
     bench.args(["--seconds", "4", "--format", "json"]);

@@ -35,6 +35,16 @@ macro_rules! refuse_if {
 }
 pub(crate) use refuse_if;
 
+/// Fails the request unless `input` has an axis of channels after that of its batch.
+pub fn ensure_channels(input: &View) -> Result<()> {
+    ensure!(
+        input.rank() >= 2,
+        "an input of shape {:?} has no channels",
+        input.shape
+    );
+    Ok(())
+}
+
 impl Site<'_> {
     /// The type that the inputs at these positions share. Only the first is required.
     pub fn common_type(&self, positions: impl IntoIterator<Item = usize>) -> Result<DType> {

@@ -3,7 +3,7 @@
 use coreloom_abi::{DType, Result};
 use coreloom_kernels::{Binary, Normalization, Reduction};
 
-use super::args::{ensure, refuse_if, single};
+use super::args::{ensure, ensure_channels, refuse_if, single};
 use super::elementwise::{binary, mul_add};
 use super::formula::Formula;
 use super::reduce::{mean, reduce, reduce_axis};
@@ -184,11 +184,7 @@ pub fn group(site: &mut Site<'_>) -> Result<Operator> {
     let epsilon = site.node.float_or("epsilon", 1e-5)?;
     single(move |planner, inputs| {
         let input = inputs.at(0)?;
-        ensure!(
-            input.rank() >= 2,
-            "an input of shape {:?} has no channels",
-            input.shape
-        );
+        ensure_channels(input)?;
         if input.is_empty() {
             return Ok(input.clone());
         }

@@ -5,7 +5,7 @@ use coreloom_kernels::{Binary, Pool, Pooling, Slide, Unary};
 
 use super::Site;
 use super::along::Along;
-use super::args::{ensure, refuse_if, single};
+use super::args::{ensure_channels, refuse_if, single};
 use super::elementwise::{binary, unary};
 use super::formula::{Formula, cast};
 use super::window::{Geometry, Window};
@@ -166,11 +166,7 @@ pub fn local_response(site: &mut Site<'_>) -> Result<Operator> {
     };
     single(move |planner, inputs| {
         let input = inputs.at(0)?;
-        ensure!(
-            input.rank() >= 2,
-            "an input of shape {:?} has no channels",
-            input.shape
-        );
+        ensure_channels(input)?;
         let squares = binary(planner, Binary::Mul, input, input)?;
         let along = Along::new(planner, &squares, 1)?;
         let (output, sums) = along.output(planner, DType::F32, along.len)?;

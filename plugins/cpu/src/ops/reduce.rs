@@ -4,7 +4,7 @@ use coreloom_abi::{DType, Result};
 use coreloom_kernels::{Binary, Lines, Reduction, Unary};
 
 use super::along::{Along, rectangles};
-use super::args::{self, IntList, ensure, refuse_if, single};
+use super::args::{self, IntList, ensure_channels, refuse_if, single};
 use super::arithmetic::combine;
 use super::formula::{self, Formula};
 use super::lanes::{Lane, lane_of, with_lane};
@@ -276,11 +276,7 @@ pub fn global_pool(site: &mut Site<'_>) -> Result<Operator> {
     let reducer = reducer(&name, DType::F32)?;
     single(move |planner, inputs| {
         let input = inputs.at(0)?;
-        ensure!(
-            input.rank() >= 2,
-            "an input of shape {:?} has no channels",
-            input.shape
-        );
+        ensure_channels(input)?;
         reducer(planner, input, &Vec::from_iter(2..input.rank()))
     })
 }

@@ -46,7 +46,7 @@ pub(super) fn checked_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
 }
 
 /// The strides of a row-major tensor.
-pub fn dense_strides(shape: &[usize]) -> PerAxis<isize> {
+fn dense_strides(shape: &[usize]) -> PerAxis<isize> {
     let mut strides = smallvec![1; shape.len()];
     for axis in (1..shape.len()).rev() {
         strides[axis - 1] = strides[axis] * shape[axis].max(1) as isize;

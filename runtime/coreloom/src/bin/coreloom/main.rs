@@ -49,6 +49,13 @@ enum Command {
     Completions(completions::Args),
 }
 
+/// The `--format` of a subcommand that draws no picture.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
 impl Command {
     fn run(self, out: &mut dyn Write) -> Result<()> {
         match self {

@@ -9,6 +9,8 @@ use coreloom::Host;
 use coreloom_host::report::Table;
 use serde_json::{Map, Value, json};
 
+use crate::Format;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A RON file, or a bare .onnx path or hf:// name
@@ -18,12 +20,6 @@ pub struct Args {
     wait: Option<u32>,
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
 }
 
 pub fn run(args: Args, out: &mut dyn Write) -> Result<()> {

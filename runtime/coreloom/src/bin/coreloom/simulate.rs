@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use coreloom::{Config, Detail, Host, Model, Plan, Topology};
 use coreloom_simulator::{Prediction, Settings, comparison, simulate};
 
-use crate::bench::{Format, parse_seconds};
+use crate::Format;
+use crate::bench::parse_seconds;
 use crate::plan::{elsewhere, here};
 use crate::topology::{machine_help, measured};
 

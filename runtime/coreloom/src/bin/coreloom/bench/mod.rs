@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use coreloom::{Config, CpuId, Detail, Host, Recording};
 use coreloom_host::report::{Report, Trace};
 
+use crate::Format;
 use subject::Subject;
 use traffic::Log;
 
@@ -35,12 +36,6 @@ pub struct Args {
     /// Write a timeline of each CPU and of the requests, which ui.perfetto.dev opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
 }
 
 pub fn run(args: Args, out: &mut dyn Write) -> Result<()> {
