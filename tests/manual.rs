@@ -81,6 +81,10 @@ fn follow(folder: &Folder, name: &str) {
                 .for_each(|step| run(folder, step));
             continue;
         }
+        // `xtask/snippets` runs the Rust that is no file.
+        if language == "rust" && !text.starts_with("// ") {
+            continue;
+        }
         let (_, file) = text.lines().next().unwrap().split_once(' ').unwrap();
         let reads = |command| page.contains(&format!("$ coreloom {command} {file}"));
         let is_used = language != "ron" || ["plan", "topology"].map(reads).contains(&true);

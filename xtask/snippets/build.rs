@@ -4,9 +4,10 @@
 use std::path::Path;
 use std::{env, fs};
 
-const PAGES: [(&str, &str); 2] = [
+const PAGES: [(&str, &str); 3] = [
     ("../../README.md", "readme.rs"),
     ("../../docs/library.md", "library.rs"),
+    ("../../docs/auto.md", "auto.rs"),
 ];
 
 fn main() {

@@ -12,6 +12,7 @@ async fn follow(page: &str) -> Result<(), Box<dyn Error>> {
     match page {
         "readme" => include!(concat!(env!("OUT_DIR"), "/readme.rs")),
         "library" => include!(concat!(env!("OUT_DIR"), "/library.rs")),
+        "auto" => include!(concat!(env!("OUT_DIR"), "/auto.rs")),
         _ => return Err(format!("there is no page {page:?}").into()),
     }
     Ok(())

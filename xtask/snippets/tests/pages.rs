@@ -65,3 +65,8 @@ fn the_library_pages_examples_run() {
         assert!(printed.contains(line), "{printed}");
     }
 }
+
+#[test]
+fn the_auto_pages_example_runs_a_tensor_that_is_on_the_device() {
+    assert_eq!(follow("auto"), "[\"gpu\"] true\n");
+}
