@@ -96,10 +96,7 @@ fn output(call: Call) -> Option<Shape> {
         "ArgMax" | "ArgMin" => reduced(call, &[call.axis(0)?]),
         "MatMul" | "MatMulInteger" => matmul(call.shape(0)?, call.shape(1)?),
         "QLinearMatMul" => matmul(call.shape(0)?, call.shape(3)?),
-        "Gemm" => Some(vec![
-            call.dim(0, usize::from(call.attr("transA", 0)? != 0))?,
-            call.dim(1, usize::from(call.attr("transB", 0)? == 0))?,
-        ]),
+        "Gemm" => gemm(call),
         "Einsum" => einsum(call),
         "Attention" => attention(call),
         "Det" => Some(call.shape(0)?.split_last_chunk::<2>()?.0.into()),
@@ -149,6 +146,17 @@ fn matmul(a: &[Expr], b: &[Expr]) -> Option<Shape> {
     let mut shape = broadcast(&[a_batch, b_batch])?;
     shape.extend_from_slice(a_matrix.split_last()?.1);
     shape.extend_from_slice(b_matrix.split_first()?.1);
+    Some(shape)
+}
+
+/// From opset 29, A may have any rank, and is a stack of rows.
+fn gemm(call: Call) -> Option<Shape> {
+    let mut shape = Shape::from(call.shape(0)?);
+    let rank = shape.len();
+    if call.attr("transA", 0)? != 0 && rank >= 2 {
+        shape.swap(rank - 2, rank - 1);
+    }
+    *shape.last_mut()? = call.dim(1, usize::from(call.attr("transB", 0)? == 0))?;
     Some(shape)
 }
 

@@ -117,6 +117,25 @@ fn shapes_stay_symbolic() {
 }
 
 #[test]
+fn gemm_takes_a_stack_of_rows() {
+    for (a, transposed, expected) in [
+        (dims![3], 0, "float32[5]"),
+        (dims![3, "n"], 1, "float32[n, 5]"),
+        (dims![2, "n", 3], 0, "float32[2, n, 5]"),
+        (dims![2, 3, "n"], 1, "float32[2, n, 5]"),
+    ] {
+        let mut model = GraphBuilder::new(29);
+        let a = model.input("a", DType::F32, a);
+        let b = model.input("b", DType::F32, dims![3, 5]);
+        let y = model.node("Gemm", &[a, b]).attr("transA", transposed);
+        let y = y.output();
+        model.output("y", y);
+        let graph = model.build().unwrap();
+        assert_eq!(graph[graph.outputs[0]].to_string(), expected);
+    }
+}
+
+#[test]
 fn input_shapes_fix_all_that_follows() {
     let fixed = graph(split_heads)
         .with_input_shapes(&[vec![3, 5, 8]])
