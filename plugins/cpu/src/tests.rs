@@ -93,6 +93,24 @@ fn a_constant_that_takes_too_long_is_left_to_requests() {
 }
 
 #[test]
+fn describing_computes_what_follows_from_shapes() {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F32, dims!["n"]);
+    let size = graph.op("Shape", &[x]);
+    let size = graph.node("Cast", &[size]).attr("to", 1).output();
+    let root = graph.op("Sqrt", &[size]);
+    let root = graph.node("Cast", &[root]).attr("to", 7).output();
+    let y = graph.op("ConstantOfShape", &[root]);
+    graph.output("y", y);
+    let (model, setting) = (
+        graph.build().unwrap().to_model(),
+        Setting::new(Machine::flat(1)),
+    );
+    let description = Cpu::default().describe(model, &setting, &[vec![1 << 20]]);
+    assert_eq!(description.unwrap().working_bytes, 4 << 10);
+}
+
+#[test]
 fn a_mask_is_not_copied_for_each_head() {
     let mut graph = GraphBuilder::new(17);
     let x = graph.input("x", DType::F32, dims![16, 200, 4]);

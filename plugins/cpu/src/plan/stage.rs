@@ -2,6 +2,7 @@
 
 use coreloom_abi::{DType, Error, Result, Tensor};
 use coreloom_graph::ValueId;
+use coreloom_kernels::Kernels;
 
 use super::planner::Storage;
 use super::{BufferId, Buffers, Inputs, Operator, Planner, Target, Task, View, Weight, arena};
@@ -162,15 +163,32 @@ impl Planner {
             }
         });
         if outputs.is_err() {
-            self.tasks.truncate(first_task);
-            self.storage.truncate(first_buffer);
+            self.undo(first_buffer, first_task);
         } else if self.tasks.len() > first_task {
+            let (asked, here) = (
+                self.target.kernels,
+                Kernels::up_to(self.target.kernels.isa()),
+            );
             match self.is_worth_folding(first_buffer, first_task) {
+                // Another machine's kernels cannot run, so it is planned again with this one's.
+                true if asked != here => {
+                    self.undo(first_buffer, first_task);
+                    self.target.kernels = here;
+                    let outputs = self.apply(instruction, inputs);
+                    self.target.kernels = asked;
+                    return outputs;
+                }
                 true => self.fold(first_buffer, first_task)?,
                 false => self.keep_used_until(self.tasks.len()),
             }
         }
         outputs
+    }
+
+    fn undo(&mut self, first_buffer: usize, first_task: usize) {
+        self.tasks.truncate(first_task);
+        self.storage.truncate(first_buffer);
+        self.copies.retain(|_, copy| copy.buffer.0 < first_buffer);
     }
 
     fn has_all_values(&self) -> bool {
