@@ -6,6 +6,7 @@ mod choice;
 mod command;
 mod context;
 mod faults;
+mod priorities;
 mod replicas;
 mod simulation;
 mod switch;

@@ -92,6 +92,13 @@ impl<T: Clone> Dispatcher<T> {
         }
     }
 
+    /// An attempt has waited for more urgent runs `until` then, which is no fault of its device.
+    pub(crate) fn excuse(&mut self, id: AttemptId, until: Duration) {
+        for attempt in self.attempts.iter_mut().filter(|it| it.id == id) {
+            attempt.stuck_at = Some(until + self.roster.options.stuck);
+        }
+    }
+
     /// Gives up on each route where an attempt is overdue, and on those that wait behind it.
     pub(super) fn abandon_stuck(&mut self, now: Duration) {
         let is_overdue = |it: &&Attempt<T>| it.stuck_at.is_some_and(|at| at <= now);

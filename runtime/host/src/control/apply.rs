@@ -223,9 +223,8 @@ impl Prepared {
 
 /// Whether the new one needs no warming up, since the old one has done that.
 fn is_same(old: &Deployment, new: &Deployment) -> bool {
-    let parts = |it: &Deployment| Vec::from_iter(it.parts().iter().map(Arc::as_ptr));
     let (was, is) = (&old.config, &new.config);
-    parts(old) == parts(new) && (&was.shapes, &was.samples) == (&is.shapes, &is.samples)
+    old.has_parts_of(new) && (&was.shapes, &was.samples) == (&is.shapes, &is.samples)
 }
 
 /// Points at the model in the config, unless the error already does.

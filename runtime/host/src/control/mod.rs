@@ -132,7 +132,7 @@ impl Control {
         Self {
             pool: Pool::new(planner.topology.machine()),
             workshop: Mutex::new(Workshop {
-                compiler: Compiler::new(ledger.clone()),
+                compiler: Compiler::new(ledger.clone(), timer.clone()),
                 claims: Claims::new(planner.is_live),
                 planner,
                 stations: BTreeMap::new(),

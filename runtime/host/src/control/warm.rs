@@ -11,7 +11,8 @@ use crate::execution::{Deployment, Flight};
 use crate::serving::Station;
 use crate::{Error, ErrorKind, Result, workload};
 
-/// A reload does not wait longer than this for more urgent work to leave a model a worker.
+/// A reload does not wait longer than this for more urgent work to leave a model a worker,
+/// or its accelerator.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The inputs to warm up with: each of the `samples`, or one of the `shapes`, or none. Samples
@@ -44,7 +45,7 @@ pub fn inputs(deployment: &Deployment) -> Result<Vec<Vec<Tensor<'static>>>> {
 /// Runs each set of inputs once. A model that cannot take them still loads.
 pub fn up(station: &Station, deployment: &Arc<Deployment>, sets: Vec<Vec<Tensor<'static>>>) {
     let starved = || station.statistics().starved_time;
-    let limit = starved() + PATIENCE;
+    let (limit, start) = (starved() + PATIENCE, Instant::now());
     for inputs in sets.into_iter().take_while(|_| starved() < limit) {
         let (name, signal) = (station.name.clone(), Signal::for_this_thread());
         let ended = signal.clone();
@@ -56,13 +57,14 @@ pub fn up(station: &Station, deployment: &Arc<Deployment>, sets: Vec<Vec<Tensor<
             ended.set();
         });
         flight.begin(inputs, false);
+        let is_held_up = || start.elapsed() >= PATIENCE && flight.is_held_up();
         while !signal.is_set() {
             let soon = Instant::now() + PATIENCE / 4;
             station.tenancy.pool.wait(&signal, Some(soon));
-            if starved() >= limit {
+            if starved() >= limit || is_held_up() {
                 flight.stop(Error::new(
                     ErrorKind::Cancelled,
-                    "more urgent work has its CPUs",
+                    "more urgent work has its CPUs or its device",
                 ));
             }
         }

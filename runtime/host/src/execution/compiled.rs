@@ -13,10 +13,12 @@ use coreloom_graph::{Graph, ValueId};
 use super::Ledger;
 use super::door::{Door, Doors};
 use super::engine::Engine;
+use super::gate::Gate;
 use super::memory::Booking;
 use crate::config::PluginChoice;
 use crate::plan::{Device, PartitionPlan, Plan, blame};
 use crate::threads::lock;
+use crate::timer::Timer;
 use crate::{Result, threads};
 
 /// For how many calls of [`Compiled::has_gone_cold`] a use keeps a partition warm.
@@ -117,6 +119,9 @@ pub struct Compiler {
     ledger: Arc<Ledger>,
     made: HashMap<Recipe, Slot>,
     doors: Doors,
+    /// Of the accelerators, by name and driver.
+    gates: HashMap<(String, PluginChoice), Weak<Gate>>,
+    timer: Timer,
 }
 
 /// What has been made of one recipe. Whoever is compiling that holds the lock.
@@ -137,17 +142,19 @@ pub struct Order {
 
 /// Where a partition is compiled.
 enum Venue {
-    Engine(Arc<Door>),
+    Engine(Arc<Door>, Arc<Gate>),
     /// On these CPUs, or else on the thread that asks.
     Steps(Option<CpuSet>),
 }
 
 impl Compiler {
-    pub fn new(ledger: Arc<Ledger>) -> Self {
+    pub fn new(ledger: Arc<Ledger>, timer: Timer) -> Self {
         Self {
             ledger,
             made: HashMap::new(),
             doors: Doors::new(),
+            gates: HashMap::new(),
+            timer,
         }
     }
 
@@ -165,7 +172,7 @@ impl Compiler {
         let (graph, setting) = (&plan.models[model].graph, plan.setting(model, device));
         let recipe = Recipe::new(plan, model, part, device, class);
         let venue = match device.is_engine() {
-            true => Venue::Engine(self.doors.open(&setting.cpus, class)?),
+            true => Venue::Engine(self.doors.open(&setting.cpus, class)?, self.gate(device)),
             false => Venue::Steps(near_cpus(plan, &setting)),
         };
         Ok(Order {
@@ -179,6 +186,17 @@ impl Compiler {
             ledger: self.ledger.clone(),
             budget: plan.memory_bytes,
         })
+    }
+
+    fn gate(&mut self, device: &Device) -> Arc<Gate> {
+        if !device.is_accelerator() {
+            return Gate::new(None);
+        }
+        let key = (device.name.clone(), device.config.driver.clone());
+        let known = self.gates.entry(key).or_default();
+        let gate = (known.upgrade()).unwrap_or_else(|| Gate::new(Some(self.timer.clone())));
+        *known = Arc::downgrade(&gate);
+        gate
     }
 
     /// The bytes of `model`'s weights that are compiled, and the estimate for the rest. It leaves
@@ -223,6 +241,7 @@ impl Compiler {
     pub fn sweep(&mut self) {
         let is_used = |slot: &Slot| Arc::strong_count(slot) > 1 || lock(slot).strong_count() > 0;
         self.made.retain(|_, slot| is_used(slot));
+        self.gates.retain(|_, gate| gate.strong_count() > 0);
     }
 
     /// Makes engines start afresh, since a change of cpuset resets the masks of their threads.
@@ -261,7 +280,7 @@ impl Order {
         let mut weights = self.ledger.booking();
         weights.resize(part.memory_bytes, priority, self.budget)?;
         let (form, bytes) = match &self.venue {
-            Venue::Engine(door) => self.on_engine(part, door)?,
+            Venue::Engine(door, gate) => self.on_engine(part, door, gate)?,
             Venue::Steps(None) => self.on_step_device(part)?,
             Venue::Steps(Some(cpus)) => threads::on_cpus(cpus, || self.on_step_device(part))?,
         };
@@ -293,13 +312,19 @@ impl Order {
         Arc::ptr_eq(&self.slot, &other.slot) && self.budget == other.budget
     }
 
-    fn on_engine(&self, part: &PartitionPlan, door: &Arc<Door>) -> Result<(Form, u64)> {
+    fn on_engine(
+        &self,
+        part: &PartitionPlan,
+        door: &Arc<Door>,
+        gate: &Arc<Gate>,
+    ) -> Result<(Form, u64)> {
         let (instance, model) = (self.device.instance.clone(), part.graph.to_model());
         let setting = self.setting.clone();
         let session = door.call(move || instance.compile_session(model, &setting));
         let session = session.map_err(blame(&self.device))?;
         let bytes = session.weight_bytes();
-        Ok((Form::Engine(Engine::new(session, door.clone())), bytes))
+        let engine = Engine::new(session, door.clone(), gate.clone());
+        Ok((Form::Engine(engine), bytes))
     }
 
     fn on_step_device(&self, part: &PartitionPlan) -> Result<(Form, u64)> {

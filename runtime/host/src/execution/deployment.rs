@@ -165,6 +165,11 @@ impl Deployment {
         }
     }
 
+    pub fn has_parts_of(&self, other: &Self) -> bool {
+        let parts = |it: &Self| Vec::from_iter(it.parts().iter().map(Arc::as_ptr));
+        parts(self) == parts(other)
+    }
+
     /// The devices that it runs on, in order of first use, and in brackets if they only stand in.
     pub fn devices(&self) -> Vec<String> {
         let (routes, stands_in) = self
@@ -176,7 +181,7 @@ impl Deployment {
         execution_devices(sites.map(|site| &*site.name), stands_in)
     }
 
-    fn sites(&self) -> impl Iterator<Item = &Site> {
+    pub(super) fn sites(&self) -> impl Iterator<Item = &Site> {
         self.stages.iter().flat_map(|stage| &stage.sites)
     }
 }

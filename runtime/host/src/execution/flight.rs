@@ -10,7 +10,7 @@ use coreloom_pool::policy::Terms;
 use coreloom_pool::{Hold, Ticket};
 
 use super::compiled::Form;
-use super::engine::RunKey;
+use super::gate::{RunKey, Standing};
 use super::memory::Account;
 use super::steps::StepJob;
 use super::{Deployment, Site};
@@ -25,6 +25,7 @@ type Done = Box<dyn FnOnce(&Flight, Result<Tensors>) + Send>;
 pub struct Flight {
     pub deployment: Arc<Deployment>,
     pub(super) terms: Terms,
+    pub standing: Arc<Standing>,
     is_stopped: AtomicBool,
     state: Mutex<State>,
     devices: Mutex<Vec<Arc<str>>>,
@@ -78,6 +79,7 @@ impl Flight {
         Arc::new(Self {
             deployment,
             terms,
+            standing: Arc::default(),
             is_stopped: AtomicBool::new(false),
             state: Mutex::new(state),
             devices: Mutex::default(),
@@ -127,12 +129,32 @@ impl Flight {
         let mut state = lock(&self.state);
         state.fault.get_or_insert(why.clone());
         self.is_stopped.store(true, Relaxed);
+        self.standing.waive();
         let brakes = std::mem::take(&mut state.brakes);
         drop(state);
         brakes.iter().for_each(|brake| self.pull(brake));
         if let Some(fleet) = &self.deployment.fleet {
             fleet.recall(self, why);
         }
+    }
+
+    /// Lets it run on, but hold up nobody on an accelerator.
+    pub fn step_back(&self) {
+        self.standing.waive();
+        for site in self.deployment.sites() {
+            if let Form::Engine(engine) = &site.compiled.form {
+                engine.gate.look_again();
+            }
+        }
+        let fleet = self.deployment.fleet.as_ref();
+        (fleet.and_then(|it| it.attempt_for(self))).inspect(|attempt| attempt.step_back());
+    }
+
+    /// Whether it waits for more urgent runs on an accelerator.
+    pub fn is_held_up(&self) -> bool {
+        let fleet = self.deployment.fleet.as_ref();
+        let attempt = fleet.and_then(|it| it.attempt_for(self));
+        attempt.as_deref().unwrap_or(self).standing.is_held_up()
     }
 
     /// Stops a flight that may never end, and gives its CPUs back.

@@ -2,8 +2,8 @@
 //!
 //! A `Deployment` is a model as compiled and placed at one time. A `Flight` is one request, or one
 //! batch, on its way through that deployment's stages. A stage on a step device becomes a job for
-//! the workers (`steps`); one on an engine is entered from a `door`'s threads (`engine`).
-//! `auto` chooses among several deployments of one model.
+//! the workers (`steps`); one on an engine is entered from a `door`'s threads (`engine`),
+//! when its `gate` allows. `auto` chooses among several deployments of one model.
 
 mod auto;
 mod blueprint;
@@ -12,6 +12,7 @@ mod deployment;
 mod door;
 mod engine;
 mod flight;
+mod gate;
 mod memory;
 mod meter;
 mod signature;

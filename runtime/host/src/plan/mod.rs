@@ -144,6 +144,11 @@ impl Device {
         !self.instance.library().is_step_device()
     }
 
+    /// Whether all its models compete for one thing, real or not, and not each for its own CPUs.
+    pub(crate) fn is_accelerator(&self) -> bool {
+        self.instance.link().is_some() || self.datasheet.streams.is_some()
+    }
+
     /// Whether it computes on hardware of its own, so that its runs need none of their CPUs.
     pub fn has_hardware(&self) -> bool {
         self.instance.link().is_some() && self.scout.look().is_ok_and(|it| !it.is_software)

@@ -243,12 +243,16 @@ impl Fleet {
 
     /// Ends the attempts of a `flight` that has been stopped.
     pub(super) fn recall(self: &Arc<Self>, flight: &Flight, why: Error) {
-        let turn = Turn::new(self);
-        let is_for_it = |it: &&Attempt| matches!(&it.purpose, Purpose::Request(own) if std::ptr::eq(&**own, flight));
-        let attempt = turn.state.attempts.iter().find(is_for_it);
-        let attempt = attempt.map(|attempt| attempt.flight.clone());
-        turn.end(None);
+        let attempt = self.attempt_for(flight);
+        Turn::new(self).end(None);
         attempt.inspect(|attempt| attempt.stop(why));
+    }
+
+    /// The flight on a route that is to answer `flight`.
+    pub(super) fn attempt_for(&self, flight: &Flight) -> Option<Arc<Flight>> {
+        let state = lock(&self.state);
+        let is_for_it = |it: &&Attempt| matches!(&it.purpose, Purpose::Request(own) if std::ptr::eq(&**own, flight));
+        Some(state.attempts.iter().find(is_for_it)?.flight.clone())
     }
 
     /// On a thread of its own, since a device may take any time, or never return.

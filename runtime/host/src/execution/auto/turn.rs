@@ -141,6 +141,9 @@ impl<'a> Turn<'a> {
                 turn.end(None);
             }
         });
+        if served.as_ref().is_some_and(|it| it.standing.has_waived()) {
+            flight.standing.waive();
+        }
         self.starts.push((flight.clone(), inputs, served));
         self.state.attempts.push(Attempt {
             id,
@@ -173,6 +176,11 @@ impl<'a> Turn<'a> {
     pub fn end(mut self, own: Option<&Arc<Flight>>) {
         let (now, state) = (self.now(), &mut *self.state);
         state.dispatcher.withdraw(|(flight, _)| flight.is_stopped());
+        for attempt in &state.attempts {
+            if let Some(at) = attempt.flight.standing.last_held_up() {
+                state.dispatcher.excuse(attempt.id, at - self.fleet.epoch);
+            }
+        }
         let actions = state.dispatcher.decide(state.witness.is_some(), now);
         actions.into_iter().for_each(|action| self.obey(action));
         if !self.state.dispatcher.wants_witness() {

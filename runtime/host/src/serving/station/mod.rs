@@ -96,7 +96,12 @@ impl Station {
         turn.state.follow_rules();
         let fleet = |it: &Option<(Arc<Deployment>, _)>| it.as_ref()?.0.fleet.clone();
         let (old, new) = (fleet(&next), fleet(&turn.state.current));
+        let current = turn.state.current.clone();
+        let flights = turn.state.flights();
         turn.end(None);
+        if !(next.zip(current)).is_some_and(|((old, _), (new, _))| old.has_parts_of(&new)) {
+            flights.iter().for_each(|flight| flight.step_back());
+        }
         if let Some(old) = old.filter(|old| !new.is_some_and(|new| Arc::ptr_eq(old, &new))) {
             old.retire();
         }
@@ -175,12 +180,7 @@ impl Station {
         for entry in turn.state.line.drain() {
             turn.fail(entry, why());
         }
-        let flights: Vec<_> = turn
-            .state
-            .running
-            .iter()
-            .map(|r| r.flight.clone())
-            .collect();
+        let flights = turn.state.flights();
         turn.end(None);
         drop(current);
         flights.iter().for_each(|flight| flight.stop(why()));
@@ -252,6 +252,10 @@ impl State {
         if let Some((deployment, _)) = &self.current {
             (self.line).set_rules(Rules::new(&deployment.config, deployment.capacity()));
         }
+    }
+
+    fn flights(&self) -> Vec<Arc<Flight>> {
+        self.running.iter().map(|it| it.flight.clone()).collect()
     }
 
     /// Takes out those that need be held up no longer.

@@ -104,6 +104,9 @@ impl<'a> Turn<'a> {
         let terms = Terms::new(seat.priority, first.deadline, seat.lane);
         let landed = move |flight: &Flight, outputs| station.landed(flight, outputs);
         let flight = Flight::new(first.item.deployment.clone(), terms, landed);
+        if self.state.current.is_none() {
+            flight.standing.waive();
+        }
         self.state.running.push(Running {
             flight: flight.clone(),
             seat,
