@@ -153,6 +153,10 @@ fn wrong_grpc_messages_are_explained() {
     let client = Grpc::connect(server.grpc).unwrap();
     let answer = client.call("ModelInfer", vec![0, 0, 99, 0, 0, 1].into());
     assert_status(answer.unwrap(), INVALID_ARGUMENT, &["but 1 were sent"]);
+    for (flag, cause) in [(1, "needs a grpc-encoding"), (2, "flag is 2")] {
+        let answer = client.call("ModelInfer", vec![flag, 0, 0, 0, 0].into());
+        assert_status(answer.unwrap(), INVALID_ARGUMENT, &[cause]);
+    }
     for method in ["ModelStreamInfer", "SystemSharedMemoryRegister"] {
         assert_status(server.call(method, b""), UNIMPLEMENTED, &["not supported"]);
     }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use coreloom::{CpuSet, Topology};
-use libc::{SIGHUP, SIGINT, SIGTERM};
+use libc::{SIGCONT, SIGHUP, SIGINT, SIGSTOP, SIGTERM};
 use serde_json::json;
 use xtask_client::grpc::{field, integer};
 
@@ -85,6 +85,24 @@ fn sigterm_finishes_what_was_accepted_and_takes_no_more() {
 }
 
 #[test]
+fn sigterm_answers_requests_that_were_sent_but_not_yet_accepted_or_read() {
+    let mut server = Server::start(RELU, &[]);
+    let request = http::inference("relu", &row(), &[]);
+    let mut used = [(); 20].map(|()| server.send(&request));
+    (used.iter_mut()).for_each(|it| assert_rectified(it.receive().unwrap()));
+
+    server.signal(SIGSTOP);
+    (used.iter_mut()).for_each(|it| it.send(&request).unwrap());
+    let new = [(); 100].map(|()| server.send(&request));
+    server.signal(SIGTERM);
+    server.signal(SIGCONT);
+    for mut connection in used.into_iter().chain(new) {
+        assert_rectified(connection.receive().unwrap());
+    }
+    assert_eq!(server.exit_status(), Some(0));
+}
+
+#[test]
 fn an_answer_that_is_still_being_read_outlasts_sigterm() {
     let mut server = Server::start(RELU, &[]);
     let input = [floats("x", &vec![1.0; 6 << 20])];
@@ -135,6 +153,22 @@ fn sighup_reloads_and_a_bad_config_changes_nothing() {
     assert_eq!(server.index(), ["new READY"]);
     assert_eq!(server.metric("reload_failed"), 0.0);
     assert_rectified(server.exchange(&http::inference("new", &row(), &[])));
+}
+
+#[test]
+fn a_reload_warms_up_a_changed_file_and_no_other() {
+    let mut server = Server::start(RELU, &[]);
+    assert_rectified(server.exchange(&http::inference("relu", &row(), &[])));
+    let mut runs_after_reload = |file: Option<Vec<u8>>| {
+        if let Some(file) = file {
+            server.folder.write("relu.onnx", file);
+        }
+        server.reload(RELU);
+        server.expect("reloaded");
+        server.metric(r#"requests_total{model="relu",outcome="answered"}"#)
+    };
+    let runs = [None, Some(adder()), None].map(&mut runs_after_reload);
+    assert_eq!(runs, [1.0, 2.0, 2.0]);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! The stated limits on bodies, buffers, connections and slow clients.
 
-use xtask_client::grpc::field;
+use coreloom::DType;
+use coreloom_graph::GraphBuilder;
+use xtask_client::grpc::{field, integer};
 
 use super::queues::hanging;
 use super::*;
@@ -106,6 +108,83 @@ fn queued_inputs_are_bounded_and_leave_room_for_urgent_requests() {
     assert_eq!(urgent(600 << 10).status, 200);
 }
 
+fn budget(size: &str) -> [&str; 4] {
+    ["--max-body", size, "--max-buffered", size]
+}
+
+/// Sends `kib` of a longer body.
+fn upload(server: &Server, model: &str, kib: usize) -> Http {
+    let path = format!("/v2/models/{model}/infer");
+    let request = http::request("POST", &path, "", &vec![b' '; (kib << 10) + 1]);
+    server.send(&request[..request.len() - 1])
+}
+
+#[test]
+fn unfinished_uploads_leave_room_for_more_urgent_requests() {
+    let server = Server::start(&hanging("priority: Low"), &budget("2MiB"));
+    let _first = upload(&server, "relu", 1016);
+    server.wait_for("buffered_bytes", 1 << 20);
+    // Each would just fit in the budget.
+    for (model, kib) in [("stuck", 600), ("relu", 1015)] {
+        let answer = upload(&server, model, kib).receive().unwrap();
+        assert_error(answer, 503, &["--max-buffered"]);
+    }
+    let message = grpc::inference("relu", &rows(1000 << 10), &[]);
+    assert_status(
+        server.call("ModelInfer", &message),
+        UNAVAILABLE,
+        &["--max-buffered"],
+    );
+
+    server.wait_for("buffered_bytes", 1 << 20);
+    let _second = upload(&server, "relu", 880);
+    server.wait_for("buffered_bytes", (1024 + 888) << 10);
+    let urgent = [("priority", 1)];
+    assert_rectified(server.exchange(&http::inference("relu", &row(), &urgent)));
+    let answer = server.call("ModelInfer", &grpc::inference("relu", &row(), &urgent));
+    assert_eq!(answer.code, 0);
+}
+
+#[test]
+fn grpc_probes_pass_a_full_budget_if_they_are_small() {
+    let server = Server::start(RELU, &budget("64KiB"));
+    let _full = upload(&server, "relu", 56);
+    server.wait_for("buffered_bytes", 64 << 10);
+    assert_status(
+        server.call("ServerMetadata", b""),
+        UNAVAILABLE,
+        &["--max-buffered"],
+    );
+    for method in ["ServerLive", "ServerReady", "ModelReady"] {
+        let answer = server.call(method, &field(1, "relu"));
+        assert_eq!(answer.message(), integer(1, 1), "{}", answer.error);
+    }
+    let answer = server.call("ServerLive", &field(1, [0; 5000]));
+    assert_status(answer, RESOURCE_EXHAUSTED, &["a probe"]);
+}
+
+#[test]
+fn outputs_that_wait_to_be_written_as_json_count_against_the_budget() {
+    let (folder, mut graph) = (Folder::new(), GraphBuilder::new(17));
+    let x = graph.input("x", DType::F32, vec![1.into()]);
+    let shape = graph.ints(&[50_000]);
+    let y = graph.op("Expand", &[x, shape]);
+    graph.output("y", y);
+    graph.save(folder.path("grow.onnx")).unwrap();
+    let models = r#"models: {"grow": (path: "grow.onnx")}"#;
+    let mut server = Server::launch(folder, models, &budget("256KiB"));
+    server.expect("ready");
+    let body = r#"{"inputs": [{"name": "x", "shape": [1], "datatype": "FP32", "data": [1]}]}"#;
+    let ask = || server.post("/v2/models/grow/infer", body);
+
+    let other = upload(&server, "grow", 92);
+    server.wait_for("buffered_bytes", 100 << 10);
+    assert_error(ask(), 503, &["--max-buffered"]);
+    drop(other);
+    server.wait_for("buffered_bytes", 0);
+    assert_eq!(json(ask())["outputs"][0]["data"][49_999], 1.0);
+}
+
 #[test]
 fn a_connection_beyond_the_limit_is_told_so_and_probes_still_pass() {
     let server = Server::start(RELU, &["--max-connections", "2"]);
@@ -122,6 +201,9 @@ fn a_connection_beyond_the_limit_is_told_so_and_probes_still_pass() {
     assert_error(beyond(&request), 503, &["2 connections"]);
     let probe = http::request("GET", "/v2/health/live", "", b"");
     assert_eq!(beyond(&probe).status, 200);
+    let live = || Grpc::connect(server.grpc)?.call("ServerLive", grpc::frame(b""));
+    let answer = std::iter::repeat_with(live).find_map(Result::ok).unwrap();
+    assert_eq!(answer.message(), integer(1, 1), "{}", answer.error);
     assert!(server.connect().receive().is_err());
     assert_rectified(within[0].exchange(&request).unwrap());
     drop(within);

@@ -8,6 +8,9 @@ use coreloom_host::config::ByteSize;
 
 use crate::fault::{Cause, Fault, Result};
 
+/// A request that holds no more than this may use the whole budget.
+const SMALL_BYTES: usize = 32 << 10;
+
 pub struct Budget {
     limit: usize,
     used: AtomicUsize,
@@ -45,11 +48,18 @@ impl Budget {
 }
 
 impl Charge {
-    /// Changes it to `bytes`. A request that is alone is never refused.
-    pub fn resize(&mut self, bytes: usize) -> Result<()> {
+    /// Changes it to `bytes`. A request that is alone is never refused. A large one leaves room
+    /// for those above its `priority`. It may go somewhat beyond its share, since the body that is
+    /// being read may yet name a higher priority.
+    pub fn resize(&mut self, bytes: usize, priority: Priority) -> Result<()> {
         let (budget, own) = (&self.budget, self.bytes);
+        let ceiling = match priority {
+            Priority::Low if bytes > SMALL_BYTES => budget.limit / 4 * 3,
+            Priority::Medium if bytes > SMALL_BYTES => budget.limit / 16 * 15,
+            _ => budget.limit,
+        };
         let resized = |used: usize| {
-            let fits = bytes <= own || used == own || used - own + bytes <= budget.limit;
+            let fits = bytes <= own || used == own || used - own + bytes <= ceiling;
             fits.then_some(used - own + bytes)
         };
         let before = budget.used.fetch_update(Relaxed, Relaxed, resized);

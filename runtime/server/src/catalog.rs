@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use coreloom_abi::{Priority, options};
-use coreloom_host::{Config, Host, Model, Setup};
+use coreloom_host::{Config, Host, Model, Options, Setup};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::fault::{Cause, Result};
@@ -44,6 +44,8 @@ pub struct Served {
     pub priority: Priority,
     pub deadline: Option<Duration>,
     pub latencies: Arc<Histogram>,
+    /// The host measures this anew exactly when it replaces what the model runs on.
+    load_time: Option<Duration>,
 }
 
 pub enum Order {
@@ -197,21 +199,22 @@ impl Steward {
         for model in self.host.models() {
             let name = model.name().to_owned();
             let config = &plan.config.models[&name];
-            let latencies = match self.catalog.served(&name, "") {
-                Ok(before) => before.latencies,
-                Err(_) => {
-                    // The host has warmed up those that have inputs in the config.
-                    if config.shapes.is_empty() && config.samples.is_empty() {
-                        warm_up(&model);
-                    }
-                    Arc::default()
+            let before = self.catalog.served(&name, "").ok();
+            let load_time = model.properties().ok().map(|it| it.load_time);
+            let is_cold = before.as_ref().is_none_or(|it| it.load_time != load_time);
+            // The host has warmed up those that have inputs in the config.
+            if is_cold && config.shapes.is_empty() && config.samples.is_empty() {
+                warm_up(&model);
+                if before.is_none() {
+                    model.reset_statistics();
                 }
-            };
+            }
             let served = Served {
                 model,
                 priority: config.priority,
                 deadline: config.deadline,
-                latencies,
+                latencies: before.map(|it| it.latencies).unwrap_or_default(),
+                load_time,
             };
             self.catalog.set(&name, State::Ready(served));
         }
@@ -221,7 +224,8 @@ impl Steward {
 /// Runs one request of generated inputs. A model that cannot take them is served all the same.
 fn warm_up(model: &Model) {
     let run = || {
-        let mut request = model.submit(&model.sample_inputs()?[0])?;
+        let mut request =
+            model.submit_with(&model.sample_inputs()?[0], &Options::new().awaited())?;
         if !request.wait_timeout(WARM_UP_PATIENCE) {
             request.cancel();
         }
@@ -230,5 +234,4 @@ fn warm_up(model: &Model) {
     if let Err(error) = run() {
         tracing::warn!("no warm-up, for which `shapes` or `samples` would do: {error}");
     }
-    model.reset_statistics();
 }

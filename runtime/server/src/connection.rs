@@ -1,6 +1,7 @@
 //! Accepting connections within the limit, and closing those that are idle or no longer wanted.
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -28,6 +29,10 @@ use crate::service::Service;
 const SPARE_CONNECTIONS: usize = 64;
 /// What such a connection gets to ask in, and a closing one to take its last bytes.
 const MOMENT: Duration = Duration::from_secs(1);
+/// What a connection gets to read the requests that were sent before the server was told to stop.
+const LAST_CALL: Duration = Duration::from_millis(250);
+/// How many connections the kernel keeps until they are accepted.
+pub const LISTEN_QUEUE: u32 = 1024;
 const MAX_STREAMS: u32 = 1024;
 
 /// What all connections share. Each holds a clone, so the sender of `stop` can tell when all have
@@ -44,7 +49,7 @@ impl Door {
         loop {
             let accepted = tokio::select! {
                 accepted = listener.accept() => accepted,
-                _ = self.stop.wait_for(|&stop| stop) => return,
+                _ = self.stop.wait_for(|&stop| stop) => break,
             };
             match accepted {
                 Ok((stream, _)) => self.admit(stream),
@@ -55,6 +60,25 @@ impl Door {
                 }
             }
         }
+        if let Err(error) = self.admit_waiting(listener) {
+            tracing::warn!("cannot accept the last connections: {error}");
+        }
+    }
+
+    /// Their clients may have sent whole requests. Tokio may not have heard of them yet, so this
+    /// asks the kernel.
+    fn admit_waiting(&self, listener: TcpListener) -> io::Result<()> {
+        let listener = listener.into_std()?;
+        for accepted in listener.incoming().take(LISTEN_QUEUE as usize + 1) {
+            let stream = match accepted {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                accepted => accepted?,
+            };
+            stream.set_nonblocking(true)?;
+            self.admit(TcpStream::from_std(stream)?);
+        }
+        Ok(())
     }
 
     fn admit(&self, stream: TcpStream) {
@@ -92,9 +116,15 @@ impl Door {
                 false => connection.until_quiet(patience, patience).await,
             }
         };
+        let stopped = async {
+            _ = self.stop.wait_for(|&stop| stop).await;
+            sleep(LAST_CALL).await;
+        };
         tokio::select! {
+            // Shutting down drops a request that has arrived but is unread, so reading goes first.
+            biased;
             _ = &mut exchange => return,
-            _ = self.stop.wait_for(|&stop| stop) => {}
+            () = stopped => {}
             () = unwanted => {}
         }
         // This alone would wait for ever for a client that does not take part.

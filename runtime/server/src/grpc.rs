@@ -1,35 +1,38 @@
-//! The protocol over gRPC. tonic does the framing and the trailers; the methods get and give messages.
+//! The protocol over gRPC. Every call is one framed message each way, and a status.
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::HeaderValue;
+use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::Response;
 use axum::routing::post;
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
+use coreloom_abi::Priority;
 use coreloom_host::config::ByteSize;
 use prost::Message;
 use tonic::Status;
-use tonic::codec::{self, DecodeBuf, EncodeBuf};
-use tonic::server::{Grpc, UnaryService};
 
 use crate::catalog::Order;
-use crate::fault::{Cause, Fault, Result, invalid};
-use crate::intake::{self, Ticket};
-use crate::service::{Service, aside};
-use crate::wire;
+use crate::fault::{Cause, Result, invalid};
+use crate::service::Service;
+use crate::ticket::Ticket;
 use crate::wire::grpc::messages::{
     ConfigResponse, Control, Flag, Health, Index, IndexQuery, ModelQuery,
 };
+use crate::{intake, pieces, wire};
 
 const PREFIX: &str = "/inference.GRPCInferenceService/";
 /// gRPC's own health check, which is all that many load balancers can ask.
 const HEALTH: &str = "/grpc.health.v1.Health/Check";
+const PROBES: [&str; 4] = [HEALTH, "ServerLive", "ServerReady", "ModelReady"];
 /// A message comes after a byte that says whether it is compressed, and four with its length.
 const FRAME_HEAD: usize = 5;
+const PLAIN: u8 = 0;
 const COMPRESSED: u8 = 1;
+
+/// The pieces of a message.
+type Reply = Vec<Bytes>;
 
 pub fn routes() -> Router<Arc<Service>> {
     Router::new()
@@ -38,36 +41,62 @@ pub fn routes() -> Router<Arc<Service>> {
 }
 
 async fn respond(State(service): State<Arc<Service>>, request: Request) -> Response {
-    let response = call(service.clone(), request).await;
-    response.unwrap_or_else(|fault| status(&service, fault).into_http())
+    call(&service, request).await.unwrap_or_else(|fault| {
+        service.counters.count(fault.cause);
+        Status::from(fault).into_http()
+    })
 }
 
-fn status(service: &Service, fault: Fault) -> Status {
-    service.counters.count(fault.cause);
-    fault.into()
+fn method(path: &str) -> &str {
+    path.trim_start_matches(PREFIX)
 }
 
-async fn call(service: Arc<Service>, request: Request) -> Result<Response> {
-    // A stream's body never ends, so it cannot be refused after reading.
-    if request.uri().path().ends_with("StreamInfer") {
-        return Err(Cause::Unsupported.because("streams are not supported; use ModelInfer"));
-    }
-    let (mut head, mut body, ticket) = intake::read(&service, request).await?;
+async fn call(service: &Service, request: Request) -> Result<Response> {
+    let (head, body, ticket) = match method(request.uri().path()) {
+        // A stream's body never ends, so it cannot be refused after reading.
+        name if name.ends_with("StreamInfer") => {
+            return Err(Cause::Unsupported.because("streams are not supported; use ModelInfer"));
+        }
+        name if PROBES.contains(&name) => intake::read_probe(service, request).await?,
+        _ => intake::read(service, request, Priority::Medium).await?,
+    };
     let limit = service.settings.max_body;
     check_frame(&body, limit)?;
-    // Not left to tonic, which would do it on this thread.
-    let encoding = head.headers.remove("grpc-encoding");
-    if let Some(encoding) = encoding.filter(|_| body[0] == COMPRESSED) {
-        body = aside(false, move || decompress(&encoding, &body, limit)).await?;
-    }
-    let mut grpc = Grpc::new(Codec).max_decoding_message_size(limit.0 as usize);
-    let method = head.uri.path().trim_start_matches(PREFIX).to_owned();
-    let method = Method(Some((service, method, ticket)));
-    let request = Request::from_parts(head, Body::from(body));
-    Ok(grpc.unary(method, request).await.map(Body::new))
+    let (flag, message) = (body[0], Bytes::from(body).slice(FRAME_HEAD..));
+    let message = match (flag, head.headers.get("grpc-encoding").cloned()) {
+        (PLAIN, _) => message,
+        (COMPRESSED, Some(encoding)) => {
+            let decompress = move || intake::decompress(&encoding, &message, limit);
+            service.backlog.run(&ticket, decompress).await?.into()
+        }
+        (COMPRESSED, None) => return Err(invalid("a compressed message needs a grpc-encoding")),
+        _ => return Err(invalid(format!("the message's compressed flag is {flag}"))),
+    };
+    frame(answer(service, method(head.uri.path()), message, ticket).await?)
 }
 
-/// tonic would reserve as much as a frame claims.
+/// Not left to tonic, which would copy every output.
+fn frame(reply: Reply) -> Result<Response> {
+    let len = u32::try_from(reply.iter().map(Bytes::len).sum::<usize>());
+    let len = len.map_err(|_| Cause::TooLarge.because("the answer is beyond gRPC's 4 GiB"))?;
+    let mut rest = reply.into_iter();
+    let first = [
+        &[PLAIN],
+        &len.to_be_bytes()[..],
+        &rest.next().unwrap_or_default(),
+    ]
+    .concat();
+    let trailers = HeaderMap::from_iter([(
+        header::HeaderName::from_static("grpc-status"),
+        HeaderValue::from_static("0"),
+    )]);
+    let pieces = std::iter::once(first.into()).chain(rest);
+    let mut response = Response::new(pieces::body(pieces, Some(trailers)));
+    let grpc = HeaderValue::from_static("application/grpc");
+    response.headers_mut().insert(header::CONTENT_TYPE, grpc);
+    Ok(response)
+}
+
 fn check_frame(body: &[u8], limit: ByteSize) -> Result<()> {
     let Some((&[_, claimed @ ..], message)) = body.split_first_chunk::<FRAME_HEAD>() else {
         return Err(invalid("the request has no message"));
@@ -82,13 +111,6 @@ fn check_frame(body: &[u8], limit: ByteSize) -> Result<()> {
     }
 }
 
-/// The same frame, not compressed.
-fn decompress(encoding: &HeaderValue, frame: &[u8], limit: ByteSize) -> Result<Vec<u8>> {
-    let limit = limit.min(ByteSize(u32::MAX.into()));
-    let message = intake::decompress(encoding, &frame[FRAME_HEAD..], limit)?;
-    Ok([&[0], &(message.len() as u32).to_be_bytes()[..], &message].concat())
-}
-
 async fn answer(service: &Service, method: &str, message: Bytes, ticket: Ticket) -> Result<Reply> {
     let about_model = || {
         let ModelQuery { name, version } = small(&message)?;
@@ -96,26 +118,26 @@ async fn answer(service: &Service, method: &str, message: Bytes, ticket: Ticket)
     };
     Ok(match method {
         "ModelInfer" => return infer(service, message, ticket).await,
-        "ServerLive" => Box::new(Flag { value: true }),
+        "ServerLive" => whole(Flag { value: true }),
         "ServerReady" => {
             let value = service.is_ready();
-            Box::new(Flag { value })
+            whole(Flag { value })
         }
-        HEALTH => Box::new(Health::new(service.is_ready())),
+        HEALTH => whole(Health::new(service.is_ready())),
         "ModelReady" => {
             let ModelQuery { name, version } = small(&message)?;
             let value = service.catalog.served(&name, &version).is_ok();
-            Box::new(Flag { value })
+            whole(Flag { value })
         }
-        "ServerMetadata" => Box::new(service.metadata()),
-        "ModelMetadata" => Box::new(about_model()?),
+        "ServerMetadata" => whole(service.metadata()),
+        "ModelMetadata" => whole(about_model()?),
         "ModelConfig" => {
             let config = Some(about_model()?.into());
-            Box::new(ConfigResponse { config })
+            whole(ConfigResponse { config })
         }
         "RepositoryIndex" => {
             let models = service.index(small::<IndexQuery>(&message)?.ready);
-            Box::new(Index { models })
+            whole(Index { models })
         }
         "RepositoryModelLoad" => return control(service, &message, Order::Load).await,
         "RepositoryModelUnload" => return control(service, &message, Order::Unload).await,
@@ -128,86 +150,30 @@ fn small<M: Message + Default>(message: &Bytes) -> Result<M> {
     wire::grpc::parse(message.clone())
 }
 
-async fn infer(service: &Service, message: Bytes, ticket: Ticket) -> Result<Reply> {
+fn whole(message: impl Message) -> Reply {
+    vec![message.encode_to_vec().into()]
+}
+
+async fn infer(service: &Service, message: Bytes, mut ticket: Ticket) -> Result<Reply> {
     let limit = service.settings.max_body.0 as usize;
-    let is_brief = wire::is_brief(0, message.len());
-    let (address, inference) = aside(is_brief, move || wire::grpc::decode(message, limit)).await?;
+    let (address, inference) = if wire::is_brief(0, message.len()) {
+        wire::grpc::decode(message, limit)?
+    } else {
+        let (model, preview) = wire::grpc::preview(message.clone())?;
+        ticket.follow(&preview, &service.catalog.served(&model, "")?);
+        // It may have grown by being decompressed.
+        ticket.hold(message.len())?;
+        let decode = move || wire::grpc::decode(message, limit);
+        service.backlog.run(&ticket, decode).await?
+    };
     let served = service.catalog.served(&address.model, &address.version)?;
-    let outputs = service.infer(&served, inference, ticket).await?;
-    Ok(Box::new(address.reply(&outputs)))
+    let outputs = service.infer(&served, inference, &mut ticket).await?;
+    Ok(address.reply(&outputs))
 }
 
 async fn control(service: &Service, message: &Bytes, order: fn(String) -> Order) -> Result<Reply> {
     let Control { model, parameters } = small(message)?;
     let parameters = parameters.into_keys().collect();
     service.control(order(model), parameters).await?;
-    Ok(Box::new(()))
-}
-
-/// One call of a method, by name.
-struct Method(Option<(Arc<Service>, String, Ticket)>);
-
-impl UnaryService<Bytes> for Method {
-    type Response = Reply;
-    type Future =
-        std::pin::Pin<Box<dyn Future<Output = Result<tonic::Response<Reply>, Status>> + Send>>;
-
-    fn call(&mut self, request: tonic::Request<Bytes>) -> Self::Future {
-        let (service, method, ticket) = self.0.take().expect("a unary method is called once");
-        Box::pin(async move {
-            let reply = answer(&service, &method, request.into_inner(), ticket).await;
-            let reply = reply.map_err(|fault| status(&service, fault))?;
-            Ok(tonic::Response::new(reply))
-        })
-    }
-}
-
-type Reply = Box<dyn AnyMessage>;
-
-trait AnyMessage: Send {
-    fn write(&self, buffer: &mut EncodeBuf<'_>);
-}
-
-impl<M: Message> AnyMessage for M {
-    fn write(&self, buffer: &mut EncodeBuf<'_>) {
-        buffer.reserve(self.encoded_len());
-        self.encode(buffer).expect("the buffer grows");
-    }
-}
-
-/// Leaves requests as bytes, so that their size is checked before they are parsed.
-struct Codec;
-
-impl codec::Codec for Codec {
-    type Encode = Reply;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl codec::Encoder for Codec {
-    type Item = Reply;
-    type Error = Status;
-
-    fn encode(&mut self, reply: Reply, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        reply.write(buffer);
-        Ok(())
-    }
-}
-
-impl codec::Decoder for Codec {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
-    }
+    Ok(whole(()))
 }

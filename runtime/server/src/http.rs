@@ -1,31 +1,26 @@
 //! The protocol over HTTP: its paths, headers and small JSON bodies.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::convert::Infallible;
-use std::pin::Pin;
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use axum::Router;
-use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use bytes::Bytes;
-use hyper::body::{Frame, SizeHint};
+use coreloom_abi::Priority;
 use percent_encoding::percent_decode_str;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::catalog::{self, Order};
+use crate::catalog::{self, Order, Served};
 use crate::fault::{Cause, Fault, Result, invalid};
-use crate::service::{Service, aside};
+use crate::service::Service;
 use crate::wire::grpc::messages::ModelConfig;
 use crate::wire::{self, json::Reply};
-use crate::{intake, metrics};
+use crate::{intake, metrics, pieces};
 
 const MODELS: &str = "/v2/models/";
 const REPOSITORY: &str = "/v2/repository/models/";
@@ -136,16 +131,26 @@ async fn about_model(State(service): Shared, uri: Uri) -> Result<Response> {
     })
 }
 
+/// The model that an inference is for.
+fn target(service: &Service, uri: &Uri) -> Result<Served> {
+    let path = uri.path()[MODELS.len()..].strip_suffix("/infer");
+    let (name, version) = model_in(service, path.ok_or_else(|| no_endpoint(uri))?);
+    service.catalog.served(&name, &version)
+}
+
 async fn infer(State(service): Shared, request: Request) -> Result<Response> {
-    let (head, body, ticket) = intake::read(&service, request).await?;
-    let path = head.uri.path()[MODELS.len()..].strip_suffix("/infer");
-    let (name, version) = model_in(&service, path.ok_or_else(|| no_endpoint(&head.uri))?);
-    let served = service.catalog.served(&name, &version)?;
+    let served = target(&service, request.uri());
+    let priority = served.as_ref().map_or(Priority::Low, |it| it.priority);
+    let (head, body, mut ticket) = intake::read(&service, request, priority).await?;
+    let served = served?;
 
     let (json_length, limit) = (json_length(&head)?, service.settings.max_body);
     let encoding = head.headers.get(header::CONTENT_ENCODING).cloned();
-    let is_brief =
-        encoding.is_none() && wire::is_brief(json_length.unwrap_or(body.len()), body.len());
+    let text = &body[..json_length.unwrap_or(usize::MAX).min(body.len())];
+    let is_brief = encoding.is_none() && wire::is_brief(text.len(), body.len());
+    if !is_brief && let Some(preview) = wire::json::preview(text) {
+        ticket.follow(&preview, &served);
+    }
     let model = served.model.clone();
     let decode = move || {
         let body = match encoding {
@@ -157,12 +162,18 @@ async fn infer(State(service): Shared, request: Request) -> Result<Response> {
             _ => wire::json::decode(&body, json_length, limit.0 as usize),
         }
     };
-    let (inference, form) = aside(is_brief, decode).await?;
+    let (inference, form) = match is_brief {
+        true => decode()?,
+        false => service.backlog.run(&ticket, decode).await?,
+    };
 
-    let outputs = service.infer(&served, inference, ticket).await?;
-    let is_brief = wire::is_brief(form.text_bytes(&outputs), 0);
-    let encode = move || form.encode(&name, &outputs);
-    Ok(aside(is_brief, encode).await?.into_response())
+    let outputs = service.infer(&served, inference, &mut ticket).await?;
+    if wire::is_brief(form.text_bytes(&outputs), 0) {
+        return Ok(form.encode(served.model.name(), &outputs)?.into_response());
+    }
+    ticket.hold_tensors(outputs.iter().map(|(_, tensor)| tensor))?;
+    let encode = move || form.encode(served.model.name(), &outputs);
+    Ok(service.backlog.run(&ticket, encode).await?.into_response())
 }
 
 fn json_length(head: &Parts) -> Result<Option<usize>> {
@@ -184,26 +195,7 @@ impl IntoResponse for Reply {
             (JSON_LENGTH, &length),
         ];
         let pieces = std::iter::once(self.json.into()).chain(self.binary);
-        (headers, Body::new(Pieces(pieces.collect()))).into_response()
-    }
-}
-
-/// A body that is sent from where its pieces lie.
-struct Pieces(VecDeque<Bytes>);
-
-impl HttpBody for Pieces {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.0.iter().map(|piece| piece.len() as u64).sum())
+        (headers, pieces::body(pieces, None)).into_response()
     }
 }
 
@@ -212,7 +204,7 @@ async fn small_body<T: DeserializeOwned + Default>(
     service: &Service,
     request: Request,
 ) -> Result<(Parts, T)> {
-    let (head, body, _) = intake::read(service, request).await?;
+    let (head, body, _) = intake::read(service, request, Priority::Medium).await?;
     wire::check_description(body.len())?;
     match body.trim_ascii() {
         [] => Ok((head, T::default())),

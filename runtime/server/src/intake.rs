@@ -1,52 +1,79 @@
 //! Reading a request's body. Memory is taken for the bytes that come, never for those claimed.
 
 use std::io::Read;
-use std::time::Instant;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Version, header};
+use coreloom_abi::Priority;
 use coreloom_host::config::ByteSize;
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use http_body_util::BodyExt;
 use tokio::time::timeout;
 
-use crate::budget::Charge;
+use crate::Settings;
 use crate::fault::{Cause, Fault, Result, invalid};
 use crate::service::Service;
+use crate::ticket::Ticket;
 
-/// What a request costs besides its body, so that the budget also bounds the number of small ones.
-pub const OVERHEAD_BYTES: usize = 8 << 10;
+/// A probe has at most the name of a service or a model.
+const MAX_PROBE_BYTES: usize = 4 << 10;
 
 /// Marks the requests of a connection beyond the limit.
 #[derive(Clone, Copy)]
 pub struct Surplus;
 
-/// A request's right to be with the server.
-pub struct Ticket {
-    pub arrived: Instant,
-    pub charge: Charge,
-}
-
-pub async fn read(service: &Service, request: Request) -> Result<(Parts, Vec<u8>, Ticket)> {
+/// `priority` is what the request is taken to have until its body says otherwise.
+pub async fn read(
+    service: &Service,
+    request: Request,
+    priority: Priority,
+) -> Result<(Parts, Vec<u8>, Ticket)> {
     let (head, mut body) = request.into_parts();
-    let (arrived, mut charge) = (Instant::now(), service.budget.charge(0));
+    let mut ticket = Ticket::new(&service.budget, priority);
     if let Err(fault) = admit(service, &head, &body) {
         discard(service, Request::from_parts(head, body));
         return Err(fault);
     }
-    let patience = service.settings.client_timeout;
-    match timeout(patience, collect(service, &mut body, &mut charge)).await {
-        Ok(Ok(bytes)) => Ok((head, bytes, Ticket { arrived, charge })),
-        Ok(Err(fault)) => {
+    let Settings {
+        client_timeout,
+        max_body,
+        ..
+    } = service.settings;
+    let bytes = collect(&mut body, max_body, |len| ticket.hold(len));
+    match timeout(client_timeout, bytes)
+        .await
+        .map_err(|_| too_slow(service))?
+    {
+        Ok(bytes) => Ok((head, bytes, ticket)),
+        Err(fault) => {
             drain(service, &head, body);
             Err(fault)
         }
-        Err(_) => Err(Cause::SlowClient.because(format_args!(
-            "the request's body did not arrive within {patience:?} (--client-timeout)"
-        ))),
     }
+}
+
+/// A probe passes however full the budget is, and on a connection beyond the limit.
+pub async fn read_probe(service: &Service, request: Request) -> Result<(Parts, Vec<u8>, Ticket)> {
+    let (head, mut body) = request.into_parts();
+    let check = |len| match len > MAX_PROBE_BYTES {
+        true => Err(Cause::TooLarge.because(format_args!(
+            "a probe may have at most {MAX_PROBE_BYTES} bytes"
+        ))),
+        false => Ok(()),
+    };
+    let bytes = collect(&mut body, service.settings.max_body, check);
+    let bytes = timeout(service.settings.client_timeout, bytes).await;
+    let ticket = Ticket::new(&service.budget, Priority::Medium);
+    Ok((head, bytes.map_err(|_| too_slow(service))??, ticket))
+}
+
+fn too_slow(service: &Service) -> Fault {
+    let patience = service.settings.client_timeout;
+    Cause::SlowClient.because(format_args!(
+        "the request's body did not arrive within {patience:?} (--client-timeout)"
+    ))
 }
 
 /// For a request that is refused unread.
@@ -80,8 +107,13 @@ fn admit(service: &Service, head: &Parts, body: &Body) -> Result<()> {
     }
 }
 
-async fn collect(service: &Service, body: &mut Body, charge: &mut Charge) -> Result<Vec<u8>> {
-    let (mut bytes, limit) = (Vec::new(), service.settings.max_body);
+/// `allow` is asked before the body grows to a length.
+async fn collect(
+    body: &mut Body,
+    limit: ByteSize,
+    mut allow: impl FnMut(usize) -> Result<()>,
+) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|error| invalid(format!("the body is cut short: {error}")))?;
         let data = frame.into_data().unwrap_or_default();
@@ -89,7 +121,7 @@ async fn collect(service: &Service, body: &mut Body, charge: &mut Charge) -> Res
         if len as u64 > limit.0 {
             return Err(too_large(limit));
         }
-        charge.resize(len + OVERHEAD_BYTES)?;
+        allow(len)?;
         bytes.extend_from_slice(&data);
     }
     Ok(bytes)

@@ -9,6 +9,7 @@
 #![cfg(unix)]
 #![forbid(unsafe_code)]
 
+mod backlog;
 mod budget;
 mod catalog;
 mod connection;
@@ -18,9 +19,11 @@ mod home;
 mod http;
 mod intake;
 mod metrics;
+mod pieces;
 mod server;
 mod service;
 mod settings;
+mod ticket;
 #[doc(hidden)]
 pub mod wire;
 

@@ -16,7 +16,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::catalog::{Catalog, Order, Orders, Steward};
-use crate::connection::Door;
+use crate::connection::{Door, LISTEN_QUEUE};
 use crate::service::Service;
 use crate::{Settings, grpc, http};
 
@@ -118,7 +118,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        socket.listen(1024)
+        socket.listen(LISTEN_QUEUE)
     };
     listen().map_err(|error| io::Error::other(format!("cannot listen on {address}: {error}")))
 }

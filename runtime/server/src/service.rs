@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use coreloom_graph::{Dim, Value};
 use coreloom_host::{Options, Outputs};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
 
 use crate::Settings;
+use crate::backlog::Backlog;
 use crate::budget::Budget;
 use crate::catalog::{Catalog, Order, Orders, Served, State, VERSION};
 use crate::fault::{Cause, Result, invalid};
-use crate::intake::{OVERHEAD_BYTES, Ticket};
 use crate::metrics::Counters;
+use crate::ticket::Ticket;
 use crate::wire::grpc::messages::{IndexEntry, ModelMetadata, ServerMetadata, TensorMetadata};
 use crate::wire::{self, Inference};
 
@@ -21,6 +21,7 @@ pub struct Service {
     pub settings: Settings,
     pub catalog: Arc<Catalog>,
     pub budget: Arc<Budget>,
+    pub backlog: Backlog,
     pub counters: Counters,
     pub is_stopping: AtomicBool,
     orders: Orders,
@@ -30,6 +31,7 @@ impl Service {
     pub fn new(settings: Settings, catalog: Arc<Catalog>, orders: Orders) -> Self {
         Self {
             budget: Budget::new(settings.max_buffered),
+            backlog: Backlog::default(),
             counters: Counters::default(),
             is_stopping: AtomicBool::new(false),
             settings,
@@ -109,15 +111,16 @@ impl Service {
         &self,
         served: &Served,
         inference: Inference,
-        mut ticket: Ticket,
+        ticket: &mut Ticket,
     ) -> Result<Outputs> {
-        let sizes = inference.inputs.iter().map(|(_, it)| it.as_bytes().len());
-        (ticket.charge).resize(sizes.sum::<usize>() + OVERHEAD_BYTES)?;
-        let priority = inference.priority.unwrap_or(served.priority);
-        ticket.charge.check_share(priority)?;
+        ticket.follow(&inference, served);
+        ticket.hold_tensors(inference.inputs.iter().map(|(_, tensor)| tensor))?;
+        ticket.charge.check_share(ticket.priority)?;
 
         let mut options = Options::new().awaited();
-        options = options.priority(priority).submitted_at(ticket.arrived);
+        options = options
+            .priority(ticket.priority)
+            .submitted_at(ticket.arrived);
         if let Some(deadline) = inference.timeout.into_iter().chain(served.deadline).min() {
             options = options.deadline(deadline);
         }
@@ -125,15 +128,7 @@ impl Service {
             options = options.outputs(inference.outputs);
         }
         let request = served.model.submit_with(inference.inputs, &options)?;
-        let outputs = match inference.timeout {
-            None => request.await,
-            Some(limit) => {
-                let name = served.model.name();
-                let late = |_| format!("model {name:?}: the request's timeout of {limit:?} passed");
-                let answer = timeout(limit.saturating_sub(ticket.arrived.elapsed()), request).await;
-                answer.map_err(|elapsed| Cause::Timeout.because(late(elapsed)))?
-            }
-        }?;
+        let outputs = ticket.in_time(request).await??;
         served.latencies.record(ticket.arrived.elapsed());
         Ok(outputs)
     }
@@ -148,23 +143,4 @@ fn describe(value: &Value) -> TensorMetadata {
         datatype: value.dtype().map_or("INVALID", wire::datatype).to_owned(),
         shape: shape.map_or(vec![-1], Vec::from_iter),
     }
-}
-
-/// Does `work` here if it `is_brief`, and otherwise where it holds up no other client's request.
-pub async fn aside<T: Send + 'static>(
-    is_brief: bool,
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    if is_brief {
-        return work();
-    }
-    // Work that has not begun is given up with its request.
-    let (done, result) = oneshot::channel();
-    tokio::task::spawn_blocking(move || {
-        if !done.is_closed() {
-            _ = done.send(work());
-        }
-    });
-    let panicked = |_| Cause::Failed.because("the server failed on this request");
-    result.await.map_err(panicked)?
 }

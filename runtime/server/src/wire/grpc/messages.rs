@@ -128,6 +128,7 @@ pub enum Integer {
     Unsigned(u64),
 }
 
+/// Without `raw_output_contents`, which are sent after it.
 #[derive(Message)]
 pub struct InferResponse {
     #[prost(string, tag = "1")]
@@ -138,8 +139,6 @@ pub struct InferResponse {
     pub id: String,
     #[prost(message, repeated, tag = "5")]
     pub outputs: Vec<TensorMetadata>,
-    #[prost(bytes = "bytes", repeated, tag = "6")]
-    pub raw_contents: Vec<Bytes>,
 }
 
 #[derive(Message)]

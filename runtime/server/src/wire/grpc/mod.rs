@@ -8,12 +8,16 @@ use bytes::Bytes;
 use coreloom_abi::Tensor;
 use coreloom_host::Outputs;
 use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::{Claim, Inference, Result, check_description, check_parameters, datatype, share};
 use crate::catalog::VERSION;
 use crate::fault::invalid;
 use fields::{Field, next_field};
 use messages::{InferRequest, InferResponse, Input, Integer, Parameter, TensorMetadata};
+
+/// The field of a response that holds an output's elements.
+const RAW_OUTPUT_CONTENTS: u32 = 6;
 
 /// Whom a request is for, and what its answer must be called.
 #[derive(Debug, PartialEq)]
@@ -52,6 +56,15 @@ pub fn decode(message: Bytes, limit: usize) -> Result<(Address, Inference)> {
         id: request.id,
     };
     Ok((address, Inference::new(inputs, outputs, number)?))
+}
+
+/// Only the model's name, the priority and the timeout, which are quick to read at any size.
+pub(crate) fn preview(message: Bytes) -> Result<(String, Inference)> {
+    measure(&message)?;
+    let request: InferRequest = parse(message)?;
+    let number = |name: &str| request.parameters.get(name).map(natural_number);
+    let inference = Inference::new(Vec::new(), Vec::new(), number)?;
+    Ok((request.model, inference))
 }
 
 pub(crate) fn parse<M: Message + Default>(message: Bytes) -> Result<M> {
@@ -102,18 +115,27 @@ fn tensor(input: &Input, raw: Option<&Bytes>, room: &mut usize) -> Result<Tensor
 }
 
 impl Address {
-    pub(crate) fn reply(self, outputs: &Outputs) -> InferResponse {
+    /// The pieces of a `ModelInferResponse`. The outputs' elements are not copied.
+    pub(crate) fn reply(self, outputs: &Outputs) -> Vec<Bytes> {
         let describe = |(name, tensor): (&str, &Tensor)| TensorMetadata {
             name: name.to_owned(),
             datatype: datatype(tensor.dtype()).to_owned(),
             shape: tensor.shape().iter().map(|&size| size as i64).collect(),
         };
-        InferResponse {
+        let response = InferResponse {
             model: self.model,
             version: VERSION.to_owned(),
             id: self.id,
             outputs: outputs.iter().map(describe).collect(),
-            raw_contents: outputs.iter().map(|(_, tensor)| share(tensor)).collect(),
+        };
+        let (mut pieces, mut between) = (Vec::new(), response.encode_to_vec());
+        for (_, tensor) in outputs.iter() {
+            encode_key(RAW_OUTPUT_CONTENTS, WireType::LengthDelimited, &mut between);
+            encode_varint(tensor.as_bytes().len() as u64, &mut between);
+            pieces.extend([std::mem::take(&mut between).into(), share(tensor)]);
         }
+        pieces.push(between.into());
+        pieces.retain(|piece| !piece.is_empty());
+        pieces
     }
 }

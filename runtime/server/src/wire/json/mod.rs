@@ -10,7 +10,7 @@ use coreloom_graph::Value;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Claim, Inference, Result, check_parameters};
+use super::{Claim, Inference, Result, check_parameters, is_brief};
 use crate::fault::invalid;
 pub use reply::{Form, Reply};
 
@@ -103,6 +103,18 @@ pub fn decode(body: &[u8], json_length: Option<usize>, limit: usize) -> Result<(
     }
     let number = |name: &str| request.parameters.get(name).map(|it| it.as_u64());
     Ok((Inference::new(inputs, outputs, number)?, form))
+}
+
+/// Only the priority and the timeout, if `text` is JSON that is quick to read.
+pub(crate) fn preview(text: &[u8]) -> Option<Inference> {
+    #[derive(Deserialize)]
+    struct Preview {
+        parameters: Parameters,
+    }
+    let text = is_brief(text.len(), 0).then_some(text)?;
+    let Preview { parameters } = parse(text).ok()?;
+    let number = |name: &str| parameters.get(name).map(|it| it.as_u64());
+    Inference::new(Vec::new(), Vec::new(), number).ok()
 }
 
 /// Reads a body that is nothing but the elements of a model's only input.
