@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Instant;
 
 use coreloom_abi::CpuId;
@@ -12,7 +12,7 @@ use crate::dispatch::{Dispatch, Shared};
 use crate::job::{Running, Slot};
 use crate::policy::{JobId, JobKind, SPIN_IDLE, Split, Terms};
 use crate::shift::{Shift, Until, serve};
-use crate::sync::{AtomicBool, Spin, park_until, thread, update};
+use crate::sync::{AtomicBool, Spin, fence, park_until, thread, update};
 use crate::tenant::Welcome;
 use crate::{Job, Tenant, os};
 
@@ -156,12 +156,14 @@ impl<'a> Launch<'a> {
         if is_loop && seat.is_some() {
             dispatch.offer_lease(job);
         }
+        let crew = dispatch.policy.crew(job).len();
         drop(dispatch);
         started(job);
         let guest = Guest {
             slot,
             job,
             seat: seat?,
+            crew,
             home,
         };
         guest.compute(shared, slot, is_loop)
@@ -174,6 +176,8 @@ pub(crate) struct Guest {
     slot: *const Slot,
     job: JobId,
     seat: CpuId,
+    /// How many workers the job began with, its seat included.
+    crew: usize,
     /// The CPU that it must stay on, unless the workers float.
     home: Option<CpuId>,
 }
@@ -187,7 +191,7 @@ impl Guest {
         // SAFETY: slots live as long as their pool.
         let slot = unsafe { &*self.slot };
         // A crew that is smaller than it wants, with nobody competing, is all that there is.
-        let (crew, want) = (slot.crew.load(Relaxed), slot.want.load(Relaxed));
+        let (crew, want) = (self.crew, slot.want.load(Relaxed));
         let fits = split.width() == crew || split.width().min(want) > crew;
         fits && slot.lease.resume(self.job)
     }
@@ -205,6 +209,14 @@ impl Guest {
         // SAFETY: slots live as long as their pool.
         let slot = unsafe { &*self.slot };
         slot.open(split);
+        // As in `Shift::advance`: workers may have rested since the guest resumed.
+        fence(SeqCst);
+        if slot.want.load(Relaxed) < self.crew {
+            let mut dispatch = shared.lock();
+            let now = dispatch.now;
+            dispatch.policy.widen(self.job, split.width(), now);
+            dispatch.mirror(self.job);
+        }
         (self.compute(shared, slot, true)).or_else(|| wait(shared, None, signal, None))
     }
 

@@ -154,13 +154,13 @@ fn a_late_worker_claims_nothing_of_the_next_job_in_its_slot() {
 }
 
 #[test]
-fn a_paused_loop_is_resumed_or_ended_but_not_both() {
+fn a_paused_loop_is_resumed_or_ended_whenever_a_more_urgent_job_comes() {
     check(2, || {
         let tenant = tenant(2, true);
         let other = tenant.clone();
         let rival = loom::thread::spawn(move || {
             let (job, done) = steps(&[1]);
-            other.submit(job, Terms::default());
+            other.submit(job, Terms::new(Priority::High, None, 0));
             other.pool().wait(&done, None);
         });
         for _ in 0..2 {

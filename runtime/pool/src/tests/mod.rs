@@ -1,5 +1,7 @@
 //! The pool with real threads. Machines are made up, so most workers float over the real CPUs.
 
+mod series;
+
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
@@ -166,80 +168,6 @@ fn every_worker_takes_part_in_a_wide_step_even_after_resting() {
     });
     tenant.submit(job, Terms::default());
     assert!(matches!(outcome.recv().unwrap(), Outcome::Done));
-}
-
-#[test]
-fn loops_back_to_back_keep_their_own_bodies_widths_and_panics_beside_a_rival() {
-    let pool = floating_pool(3);
-    let [tenant, rival] = [0..3, 1..2].map(|cpus| pool.tenant(layout(cpus, true)).unwrap());
-    let is_done = AtomicBool::new(false);
-    let interrupt = || {
-        while !is_done.load(Relaxed) {
-            let on_its_own_worker = |_, worker: &Worker| {
-                assert_eq!(worker.cpu(), CpuId(1));
-                Ok(())
-            };
-            let (job, outcome) = steps(&[4], on_its_own_worker);
-            rival.submit(job, at(Priority::Low));
-            assert!(matches!(outcome.recv().unwrap(), Outcome::Done));
-            thread::sleep(Duration::from_micros(300));
-        }
-    };
-    let repeat = || {
-        for round in 0..20_000 {
-            let runs = counters([2, 2, 2, 9, 9, 9, 3][round % 7]);
-            let count = |units: Range<usize>| _ = runs[units.start].fetch_add(1, Relaxed);
-            tenant.parallel_for_blocks(runs.len(), 1, count).unwrap();
-            assert!(all_once(&runs));
-            if round % 1000 == 0 {
-                let body = |_| std::panic::resume_unwind(Box::new(round));
-                let fail = || tenant.parallel_for_blocks(runs.len(), 1, body);
-                let payload = std::panic::catch_unwind(std::panic::AssertUnwindSafe(fail));
-                assert_eq!(payload.unwrap_err().downcast_ref(), Some(&round));
-            }
-        }
-    };
-    thread::scope(|scope| {
-        scope.spawn(interrupt);
-        let repeated = scope.spawn(repeat).join();
-        is_done.store(true, Relaxed);
-        repeated.unwrap();
-    });
-}
-
-#[test]
-fn the_job_of_a_callers_last_loop_lets_its_tenant_go() {
-    let pool = floating_pool(2);
-    for _ in 0..50 {
-        let layout = layout(0..2, true);
-        let splitter = Arc::downgrade(&layout.splitter);
-        let tenant = pool.tenant(layout).unwrap();
-        (0..20).for_each(|_| tenant.parallel_for_blocks(2, 1, drop).unwrap());
-        drop(tenant);
-        while splitter.strong_count() > 0 {
-            thread::yield_now();
-        }
-    }
-}
-
-#[test]
-fn a_repeated_trivial_loop_leaves_its_caller_when_the_tenant_moves() {
-    let pool = floating_pool(1);
-    let whole = |guests| {
-        let mut layout = layout(0..1, guests);
-        layout.splitter = Arc::new(|work: &Loop, _: &[Tier]| Ok(vec![Share::new(1, work.units)]));
-        layout
-    };
-    let (tenant, caller) = (pool.tenant(whole(true)).unwrap(), thread::current().id());
-    for guests in [true, false] {
-        (pool.rearrange(&floating(None), &[(tenant.clone(), whole(guests))])).unwrap();
-        for _ in 0..3 {
-            tenant.forget_cpus_seen();
-            let check = |_| assert_eq!(thread::current().id() == caller, guests);
-            (0..3).for_each(|_| tenant.parallel_for(8, Cost::nanos(1.0), check).unwrap());
-            assert_eq!(tenant.cpus_seen().is_empty(), os::current_cpu().is_none());
-        }
-    }
 }
 
 #[test]
