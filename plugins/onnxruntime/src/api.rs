@@ -66,7 +66,8 @@ impl Runtime {
         // SAFETY: the user names this library as ONNX Runtime, so its entry has this signature and
         // its tables these layouts. It is never unloaded.
         unsafe {
-            let library = Box::leak(Box::new(libloading::Library::new(path).map_err(unusable)?));
+            let library =
+                std::mem::ManuallyDrop::new(libloading::Library::new(path).map_err(unusable)?);
             type Entry = unsafe extern "system" fn() -> &'static OrtApiBase;
             let base = library.get::<Entry>("OrtGetApiBase").map_err(unusable)?();
             let Some(api) = (base.GetApi)(API_VERSION).as_ref() else {
