@@ -9,10 +9,10 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use coreloom::{Config, DType};
-use coreloom_graph::GraphBuilder;
+use coreloom::{Config, DType, Tensor, npy};
+use coreloom_graph::{GraphBuilder, dims};
 
-use crate::models::noise;
+use crate::models::{noise, rectifier};
 use crate::support::{Finished, Folder, assert_mentions, finish, repository};
 
 /// It has MiniLM's first input, and enough work for a request to need the workers.
@@ -156,6 +156,56 @@ fn every_setting_on_the_migrating_page_is_one_of_ours() {
         folder.write("host.ron", config);
         shell(&folder, "coreloom plan host.ron --topology meteor-lake-h").text();
     }
+}
+
+#[test]
+fn the_commands_pages_lines_run() {
+    let folder = desk();
+    let mut graph = GraphBuilder::new(17);
+    let inputs = ["input_ids", "mask"].map(|name| graph.input(name, DType::F32, dims![2, 3]));
+    let sum = graph.op("Add", &inputs);
+    graph.output("sum", sum);
+    graph.save(folder.path("search.onnx")).unwrap();
+    folder.write("host.ron", r#"(models: {"search": (path: "search.onnx")})"#);
+    folder.write("resnet50.onnx", rectifier());
+    for name in ["photo.npy", "ids.npy"] {
+        symlink(
+            repository().join("tests/data/unusual.npy"),
+            folder.path(name),
+        )
+        .unwrap();
+    }
+    let mask = Tensor::new([2, 3], vec![1f32; 6]).unwrap();
+    npy::write_npz(folder.path("masks.npz"), [("mask", &mask)]).unwrap();
+    let page = page("commands.md");
+    for (command, extra) in [("coreloom run ", ""), ("coreloom bench ", "--seconds 0.1")] {
+        let lines = Vec::from_iter(page.lines().filter(|line| line.starts_with(command)));
+        assert!(!lines.is_empty());
+        for line in lines {
+            shell(&folder, &format!("{line} {extra}")).text();
+        }
+    }
+}
+
+/// Some name libraries or hardware that a test cannot count on, so they are only read.
+#[test]
+fn every_config_in_the_manual_is_well_formed() {
+    let files = fs::read_dir(repository().join("docs")).unwrap();
+    let pages = files.map(|file| file.unwrap().path());
+    let pages = pages.filter(|path| path.extension() == Some("md".as_ref()));
+    let mut count = 0;
+    for path in pages.chain([repository().join("README.md")]) {
+        let page = fs::read_to_string(&path).unwrap();
+        let blocks = page
+            .split("```")
+            .filter_map(|block| block.strip_prefix("ron\n"));
+        for config in blocks.filter(|block| block.contains("Host(")) {
+            let error = config.parse::<Config>().err();
+            assert!(error.is_none(), "{}: {error:?}", path.display());
+            count += 1;
+        }
+    }
+    assert!(count > 10);
 }
 
 #[test]

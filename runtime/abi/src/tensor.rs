@@ -228,12 +228,6 @@ impl<'a> Tensor<'a> {
         unsafe { std::mem::transmute::<Tensor<'a>, Tensor<'static>>(self) }
     }
 
-    /// Whether the tensor keeps its own elements alive.
-    #[doc(hidden)]
-    pub fn is_owned(&self) -> bool {
-        self.owner.is_some()
-    }
-
     /// Whether a device holds a copy of it, which requests there take without an upload. Clones
     /// share the copy; `rows` and `reshape` leave it behind.
     pub fn is_on_device(&self) -> bool {

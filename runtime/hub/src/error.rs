@@ -24,6 +24,8 @@ pub enum Cause {
     BadName,
     #[error("there is no home folder for the cache; set HF_HOME")]
     NoHome,
+    #[error("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds above 0, not {0:?}")]
+    BadTimeout(String),
     #[error("it is not in the cache at {}, and HF_HUB_OFFLINE is set", .0.display())]
     Offline(PathBuf),
     #[error("the request to {host} failed: {error}")]

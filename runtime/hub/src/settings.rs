@@ -1,6 +1,7 @@
 //! The `HF_*` environment variables, read as `huggingface_hub` reads them.
 
 use std::ffi::OsString;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -50,13 +51,14 @@ impl Settings {
         let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_uppercase();
-        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").unwrap_or_else(|| "30".into());
+        let seconds: NonZeroU32 = seconds.parse().map_err(|_| Cause::BadTimeout(seconds))?;
         Ok(Self {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             cache: cache.or_else(|| in_home("hub")).ok_or(Cause::NoHome)?,
             token: (token.map(|token| token.trim().to_owned())).filter(|token| !token.is_empty()),
             offline: ["1", "ON", "YES", "TRUE"].contains(&offline.as_str()),
-            patience: Duration::from_secs(seconds.unwrap_or(30).into()),
+            patience: Duration::from_secs(seconds.get().into()),
             proxy: None,
         })
     }
@@ -99,5 +101,15 @@ mod tests {
         assert_eq!(read(&[home, ("HF_TOKEN", "set")]).token.unwrap(), "set");
         assert!(read(&[home, ("HF_HUB_OFFLINE", "true")]).offline);
         assert!(!read(&[home, ("HF_HUB_OFFLINE", "0")]).offline);
+    }
+
+    #[test]
+    fn a_timeout_that_cannot_be_kept_is_an_error() {
+        for bad in ["0", "10.5", "soon"] {
+            let value = |name: &str| (name == "HF_HUB_DOWNLOAD_TIMEOUT").then_some(bad);
+            let home = |name: &str| (name == "HF_HOME").then_some("/hf");
+            let read = Settings::read(|name| value(name).or(home(name)).map(Into::into));
+            assert!(matches!(read, Err(Cause::BadTimeout(text)) if text == bad));
+        }
     }
 }

@@ -247,7 +247,10 @@ unsafe extern "C" fn run(
     unsafe {
         guard(errors, || {
             let request = (*request.cast::<Begun>()).request.as_ref();
-            let scratch = std::slice::from_raw_parts_mut(scratch, scratch_bytes);
+            let scratch = match scratch_bytes {
+                0 => &mut [],
+                _ => std::slice::from_raw_parts_mut(scratch, scratch_bytes),
+            };
             request.expect("`begin` succeeded").run(start..end, scratch)
         })
     }
