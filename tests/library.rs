@@ -113,3 +113,18 @@ fn a_recording_has_each_step_and_warming_up_is_not_counted() {
             .is_subset(&host.plan().placement.models["text"].team.cpus)
     );
 }
+
+#[test]
+fn a_host_can_be_dropped_after_a_run_that_never_ends() {
+    let folder = Folder::new();
+    folder.write("adder.onnx", models::adder());
+    let config = r#"(devices: {"hung": (driver: Simulated(fault: Hang(after: 0)))},
+                     models: {"m": (path: "adder.onnx", run_on: Only("hung"))})"#;
+    let host = Host::from_file(folder.write("host.ron", config)).unwrap();
+    let model = host.model("m").unwrap();
+    let mut request = model.submit([("a", row(1.0)), ("b", row(1.0))]).unwrap();
+    assert!(!request.wait_timeout(std::time::Duration::from_millis(100)));
+    request.cancel();
+    assert_eq!(request.wait().unwrap_err().kind(), ErrorKind::Cancelled);
+    drop((model, host));
+}

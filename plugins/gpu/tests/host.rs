@@ -48,11 +48,10 @@ fn has_adapter(options: &str) -> bool {
     );
     // The harness would hide what `eprintln` writes.
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(
+    _ = writeln!(
         std::io::stderr(),
         "LEFT OUT: {test}, since there is no adapter"
-    )
-    .unwrap();
+    );
     false
 }
 

@@ -35,7 +35,7 @@ fn open() -> Option<Context> {
         );
         // The harness would hide what `eprintln` writes.
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "LEFT OUT: {test}, since {error}").unwrap();
+        _ = writeln!(std::io::stderr(), "LEFT OUT: {test}, since {error}");
     });
     context.ok()
 }
