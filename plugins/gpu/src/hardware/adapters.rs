@@ -33,7 +33,7 @@ impl Kind {
 static INSTANCE: LazyLock<Instance> = LazyLock::new(|| {
     Instance::new(InstanceDescriptor {
         backends: Backends::VULKAN,
-        flags: InstanceFlags::empty(),
+        flags: InstanceFlags::empty().with_env(),
         ..InstanceDescriptor::new_without_display_handle()
     })
 });

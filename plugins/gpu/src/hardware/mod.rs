@@ -29,7 +29,7 @@ pub struct Context {
     pub kind: Kind,
     pub limits: Limits,
     pub device: wgpu::Device,
-    pub queue: wgpu::Queue,
+    queue: wgpu::Queue,
     /// By their source. Sizes are not in it, so there are only so many.
     pipelines: Mutex<HashMap<String, ComputePipeline>>,
     /// Why nothing more can be done with it.
@@ -132,7 +132,8 @@ impl Context {
         })
     }
 
-    /// A buffer that holds `bytes` from the next submission on.
+    /// A buffer that holds `bytes` for later submissions. It is staged by hand, since wgpu gives
+    /// up the whole device when `write_buffer` finds no memory.
     pub fn filled(&self, bytes: &[u8], usage: BufferUsages) -> Result<Buffer> {
         let (len, limit) = (bytes.len(), self.limits.tensor_bytes);
         if len > limit {
@@ -141,7 +142,16 @@ impl Context {
             )));
         }
         let buffer = self.buffer(len, usage | BufferUsages::COPY_DST);
-        self.queue.write_buffer(&buffer, 0, bytes);
+        if len > 0 {
+            let staging = self.buffer(len, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC);
+            let mut mapped = staging.get_mapped_range_mut(..).map_err(Error::new)?;
+            mapped.slice(..len).copy_from_slice(bytes);
+            drop(mapped);
+            staging.unmap();
+            let mut encoder = self.device.create_command_encoder(&Default::default());
+            encoder.copy_buffer_to_buffer(&staging, 0, &buffer, 0, len as u64);
+            self.submit(Some(encoder.finish()))?;
+        }
         Ok(buffer)
     }
 

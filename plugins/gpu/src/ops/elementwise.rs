@@ -33,7 +33,7 @@ fn expression(op: &str, dtype: DType) -> Result<&'static str> {
         "Mul" => ("a * b", &[F32, I32]),
         "Neg" => ("-a", &[F32, I32]),
         "Abs" => ("abs(a)", &[F32, I32]),
-        "Div" => ("a / b", &[F32]),
+        "Div" => ("quotient(a, b)", &[F32]),
         "Reciprocal" => ("1.0 / a", &[F32]),
         "Pow" => ("power(a, b)", &[F32]),
         "PRelu" => ("select(a, a * b, a < 0.0)", &[F32]),

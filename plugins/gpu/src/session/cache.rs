@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use coreloom_abi::{Result, Tensor};
+use coreloom_abi::Result;
 use wgpu::Buffer;
 
 use super::Loaded;
@@ -33,12 +33,19 @@ struct Entry {
 }
 
 impl Cache {
-    pub fn job(&mut self, model: &Loaded, inputs: &[Tensor<'_>]) -> Result<Arc<Job>> {
-        let (context, key) = (&model.context, model.program.key(inputs)?);
-        let found = self.entries.iter().position(|entry| entry.key == key);
-        match found.and_then(|position| self.entries.remove(position)) {
-            Some(entry) => self.entries.push_front(entry),
-            None => self.add(key, model.program.plan(inputs, context.limits)?),
+    /// The plan for `key`, which becomes the most recent.
+    pub fn plan(&mut self, key: &Key) -> Option<Arc<Plan>> {
+        let position = self.entries.iter().position(|entry| entry.key == *key)?;
+        let entry = self.entries.remove(position)?;
+        self.entries.push_front(entry);
+        Some(self.entries[0].plan.clone())
+    }
+
+    /// The job for `key`. It is made from `plan`, unless another request has left one meanwhile.
+    pub fn job(&mut self, model: &Loaded, key: Key, plan: Arc<Plan>) -> Result<Arc<Job>> {
+        let context = &model.context;
+        if self.plan(&key).is_none() {
+            self.add(key, plan);
         }
         if let Some(job) = &self.entries[0].job {
             return Ok(job.clone());
@@ -57,14 +64,13 @@ impl Cache {
         Ok(self.entries[0].job.insert(job).clone())
     }
 
-    fn add(&mut self, key: Key, plan: Plan) {
+    fn add(&mut self, key: Key, plan: Arc<Plan>) {
         let bytes = plan.size_bytes() + key.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
-        let (plan, job) = (Arc::new(plan), None);
         self.entries.push_front(Entry {
             key,
             plan,
             bytes,
-            job,
+            job: None,
         });
         let mut total = 0;
         let within = self.entries.iter().take(MOST_PLANS).take_while(|entry| {

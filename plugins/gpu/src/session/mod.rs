@@ -20,6 +20,7 @@ use crate::plan::{Output, Plan};
 use crate::program::Program;
 use crate::{query, words};
 use cache::Cache;
+use job::Job;
 use staging::{Source, Staging};
 
 /// One computes while another is copied. More would only stand before an urgent request.
@@ -67,6 +68,23 @@ impl Loaded {
         })
     }
 
+    /// A new shape is planned and compiled without the lock, so that known ones go on meanwhile.
+    fn job(&self, inputs: &[Tensor<'_>]) -> Result<Arc<Job>> {
+        let key = self.program.key(inputs)?;
+        let cached = lock(&self.cache).plan(&key);
+        let plan = match cached {
+            Some(plan) => plan,
+            None => {
+                let plan = self.program.plan(inputs, self.context.limits)?;
+                for dispatch in &plan.dispatches {
+                    self.context.pipeline(&dispatch.shader.source)?;
+                }
+                Arc::new(plan)
+            }
+        };
+        lock(&self.cache).job(self, key, plan)
+    }
+
     /// `resident` gives an input's copy on a GPU, if it has one.
     pub fn run<'a>(
         &self,
@@ -74,7 +92,7 @@ impl Loaded {
         resident: impl Fn(usize) -> Option<&'a Resident>,
     ) -> Result<Vec<Tensor<'static>>> {
         let context = &self.context;
-        let job = lock(&self.cache).job(self, inputs)?;
+        let job = self.job(inputs)?;
         let source = |&(position, _): &(usize, View)| {
             let input = &inputs[position];
             match resident(position).filter(|it| Arc::ptr_eq(&it.context, context)) {

@@ -5,6 +5,14 @@ fn bounded(x: f32, least: f32, most: f32) -> f32 {
     return select(raised, most, raised > most);
 }
 
+// Vulkan lets a quotient be 2.5 units off in the last place. A whole one is made exact, since a
+// `Floor` or a `Cast` would turn that into an error of 1.
+fn quotient(a: f32, b: f32) -> f32 {
+    let rough = a / b;
+    let whole = round(rough);
+    return select(rough, whole, whole * b == a);
+}
+
 fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(-x)); }
 
 fn softplus(x: f32) -> f32 { return max(x, 0.0) + log(1.0 + exp(-abs(x))); }

@@ -250,3 +250,16 @@ fn extreme_arguments_give_what_the_cpu_gives() {
     case.output(y);
     case.check(&gpu);
 }
+
+#[test]
+fn a_whole_quotient_is_exact() {
+    let Some(gpu) = gpu() else { return };
+    let (mut case, numbers) = (Case::new(), || (1..=100).map(|n| n as f32));
+    let products = numbers().flat_map(|a| numbers().map(move |b| a * b));
+    let x = case.given(Tensor::new([100, 100], products.collect()).unwrap());
+    let divisors = case.graph.constant([100], numbers().collect());
+    let quotients = case.op("Div", &[x, divisors]);
+    let y = case.op("Floor", &[quotients]);
+    case.output(y);
+    case.check(&gpu);
+}
