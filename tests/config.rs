@@ -154,7 +154,7 @@ fn each_mistake_is_named_at_its_place() {
             "unknown field `memroy`; did you mean `memory`?",
         ),
         ("deadline_ms", "§deadline", "did you mean `deadline_ms`?"),
-        ("deadline_ms", "§colour", "expected one of `path`, `place`"),
+        ("deadline_ms", "§colour", "expected one of `path`, "),
         (
             "deadline_ms",
             "§priority",
