@@ -41,6 +41,7 @@ pub fn run(args: Args, out: &mut dyn Write) -> Result<()> {
         npy::write_npz(path, outputs.iter())?;
     }
     let (summary, devices) = (summary(&outputs)?, outputs.devices().join(", "));
+    let devices = devices.replace(char::is_control, " ");
     Ok(writeln!(out, "{summary}\ncomputed on {devices}")?)
 }
 
