@@ -87,3 +87,18 @@ fn in_text_json_and_traces() {
         run(&folder, line);
     }
 }
+
+#[test]
+fn in_errors() {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F32, dims![1]);
+    let y = graph.node(NAME, &[x]).domain("custom", 1).output();
+    graph.output("y", y);
+    let folder = Folder::new();
+    graph.save(folder.path("m.onnx")).unwrap();
+    let error = folder.coreloom(&["plan", "m.onnx"]).failure();
+    assert!(
+        error.contains("<b>") && !error.contains('\u{1b}'),
+        "{error:?}"
+    );
+}

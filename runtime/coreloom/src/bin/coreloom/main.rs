@@ -82,6 +82,8 @@ fn main() -> ExitCode {
             let message = format!("{error:#}");
             // A diagnostic with a source line comes with its own heading.
             let message = message.strip_prefix("error: ").unwrap_or(&message);
+            // It may quote a model's file, which must not control the terminal.
+            let message = message.replace(|c: char| c.is_control() && !"\n\t".contains(c), " ");
             let _ = writeln!(io::stderr(), "error: {message}");
             ExitCode::FAILURE
         }
