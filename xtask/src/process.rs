@@ -66,6 +66,11 @@ pub fn release_command() -> Result<PathBuf> {
     build(&["--release", "--package", "coreloom", "--bin", "coreloom"])
 }
 
+/// Builds a plugin's dylib beside that command, and with it, so that they share their dependencies.
+pub fn release_plugin(package: &str) -> Result<()> {
+    artifacts(&["--release", "--package", "coreloom", "--package", package]).map(drop)
+}
+
 /// Runs a command that must succeed.
 pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status();

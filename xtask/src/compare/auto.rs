@@ -58,7 +58,7 @@ pub fn run(args: &Args, engines: &Engines) -> Result<()> {
 /// Builds its library, whose loading then counts too. Without an adapter it just loses.
 fn gpu() -> Result<PathBuf> {
     const PACKAGE: &str = "coreloom-gpu";
-    process::artifacts(&["--release", "--package", PACKAGE])?;
+    process::release_plugin(PACKAGE)?;
     let folder = process::target_folder()?.join("release");
     Ok(folder.join(dist::dylib(PACKAGE)))
 }

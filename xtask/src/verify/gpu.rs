@@ -44,7 +44,7 @@ fn config(verifier: &Verifier, model: &Path, run_on: &str) -> Result<PathBuf> {
 
 /// Builds the dylib beside the command, and does `check` unless there is no adapter.
 fn with_adapter(verifier: &Verifier, check: impl FnOnce() -> Result<String>) -> Result<String> {
-    process::artifacts(&["--release", "--package", "coreloom-gpu"])?;
+    process::release_plugin("coreloom-gpu")?;
     let config = config(verifier, &assets::model("resnet18")?, r#"Only("gpu")"#)?;
     match String::from_utf8(verifier.coreloom("plan", &config).output()?.stderr)? {
         error if error.contains(gpu::NO_ADAPTER) => gpu::leave_out(&error),
