@@ -24,9 +24,6 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "completions/coreloom.fish"),
 ];
 
-/// wgpu turns on features of the command's dependencies, which would all be compiled again.
-const BUILT_APART: &str = "coreloom-gpu";
-
 pub fn run() -> Result<()> {
     let folder = process::target_folder()?.join("dist");
     println!("{}", pack(&folder)?.display());
@@ -85,15 +82,8 @@ pub fn plugins() -> Result<Vec<String>> {
 fn build_into(root: &Path) -> Result<BTreeSet<PathBuf>> {
     let plugins = plugins()?;
     let mut args = vec!["--release", "--locked", "--package", "coreloom"];
-    let others = plugins.iter().filter(|name| *name != BUILT_APART);
-    args.extend(others.flat_map(|name| ["--package", name]));
-    let mut artifacts = process::artifacts(&args)?;
-    artifacts.extend(process::artifacts(&[
-        "--release",
-        "--locked",
-        "--package",
-        BUILT_APART,
-    ])?);
+    args.extend(plugins.iter().flat_map(|name| ["--package", name]));
+    let artifacts = process::artifacts(&args)?;
     let built = process::target_folder()?.join("release");
     let dylibs = plugins.iter().map(|plugin| dylib(plugin));
     for file in dylibs.chain(["coreloom".to_owned()]) {

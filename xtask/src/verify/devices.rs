@@ -56,15 +56,7 @@ fn config(verifier: &Verifier, model: &str, host: &str, fields: &str) -> Result<
 
 /// The fields of a host that has the device `onnxruntime`.
 fn with_onnxruntime(options: &str, fields: &str) -> Result<String> {
-    let build = [
-        "build",
-        "--release",
-        "--package",
-        "coreloom",
-        "--package",
-        "coreloom-onnxruntime",
-    ];
-    process::run(process::cargo().args(build).arg("--quiet"))?;
+    process::release_plugin("coreloom-onnxruntime")?;
     let library = assets::onnxruntime_library()?;
     let driver = format!("OnnxRuntime(library: {library:?}, {options})");
     Ok(format!(
