@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use coreloom::{Config, DType, Host, Tensor};
-use coreloom_abi::import::Library;
 use coreloom_abi::{
     Description, Device, Link, OnnxModel, Plugin, Program, Refusal, Result, Setting, StepDevice,
 };
@@ -329,9 +328,10 @@ fn islands_that_are_not_worth_their_copies_are_absorbed_unless_forced() {
         let fields = format!(r#"run_on: Partition(["remote", "cpu"]), assign: {{{assign}}}"#);
         write_config(&folder, &models::classifier(), remote, &fields);
         let mut setup = setup();
-        // SAFETY: the entry is made by the ABI's own macro.
-        let remote = unsafe { Library::new(coreloom_abi::entry!(Remote: steps)) };
-        setup.plugins.linked.push(remote.unwrap());
+        setup
+            .plugins
+            .linked
+            .push(coreloom_abi::entry!(Remote: steps));
         Host::with_setup(Config::from_file(folder.path("host.ron")).unwrap(), setup).unwrap()
     };
     let absorbed = host("");

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use coreloom::{ConfigError, Plan};
-use coreloom_abi::import::Library;
 use coreloom_abi::{
     Adapter, Device, EngineDevice, Error, Link, OnnxModel, Plugin, Refusal, Result, Session,
     Setting, entry,
@@ -70,9 +69,7 @@ impl EngineDevice for Card {
 
 fn rig() -> Rig {
     let mut rig = Rig::new();
-    // SAFETY: it was made by the ABI's macro, in this program.
-    let card = unsafe { Library::new(entry!(Card: engine)) };
-    rig.setup.plugins.linked.push(card.unwrap());
+    rig.setup.plugins.linked.push(entry!(Card: engine));
     rig
 }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use coreloom::config::Environment;
 use coreloom::{Config, ConfigError, CpuId, CpuSet, Host, Plan, Setup};
-use coreloom_abi::import::Library;
 use coreloom_abi::{
     Error, Grant, Hold, Load, Loop, PlaceAnswer, PlaceRequest, Placer, Plugin, Result, Share,
     Splitter, Tier,
@@ -98,10 +97,10 @@ impl Splitter for Puppet {
 }
 
 fn plugins() -> Plugins {
-    // SAFETY: the entry is made by the ABI's own macro, and is part of this program.
-    let puppet = unsafe { Library::new(coreloom_abi::entry!(Puppet: placer, splitter)) };
     let mut plugins = coreloom::built_in_plugins();
-    plugins.linked.push(puppet.unwrap());
+    plugins
+        .linked
+        .push(coreloom_abi::entry!(Puppet: placer, splitter));
     plugins
 }
 

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use coreloom::config::Environment;
 use coreloom::{Config, DType, ErrorKind, Host, Model, Outputs, Request, Setup, Tensor, Topology};
-use coreloom_abi::import::Library;
-use coreloom_abi::{entry, raw};
+use coreloom_abi::{Entry, entry};
 use coreloom_graph::{GraphBuilder, dims};
 
 use super::mocks::{Desk, Mock};
@@ -49,12 +48,8 @@ impl Rig {
     }
 
     /// Links in one more plugin.
-    pub fn with(mut self, entry: raw::Entry) -> Self {
-        // SAFETY: it was made by the ABI's macro, in this program.
-        self.setup
-            .plugins
-            .linked
-            .push(unsafe { Library::new(entry) }.unwrap());
+    pub fn with(mut self, entry: Entry) -> Self {
+        self.setup.plugins.linked.push(entry);
         self
     }
 

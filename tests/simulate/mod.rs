@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use coreloom::config::Environment;
 use coreloom::{Config, Plan};
-use coreloom_abi::import::Library;
 use coreloom_abi::{
     Description, Device, Error, Loop, OnnxModel, Plugin, Program, Refusal, Result, Setting,
     StepDevice,
@@ -80,13 +79,10 @@ fn simulate_with(on: &str, config: &str, model: &[u8]) -> Result<Prediction> {
     folder.write("m.onnx", model);
     let config = Config::from_file(folder.write("host.ron", config)).unwrap();
     let mut plugins = coreloom::built_in_plugins();
-    for entry in [
+    plugins.linked.extend([
         coreloom_abi::entry!(Steps: steps),
         coreloom_abi::entry!(sharing::Follow: placer),
-    ] {
-        // SAFETY: the entry is made by the ABI's own macro, and is part of this program.
-        plugins.linked.push(unsafe { Library::new(entry) }.unwrap());
-    }
+    ]);
     let plan = Plan::new(&config, &plugins, &Environment::default(), &machine(on)).unwrap();
     let mut settings = Settings::default();
     settings.duration = Duration::from_secs(1);

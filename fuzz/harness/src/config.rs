@@ -4,8 +4,6 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use coreloom_abi::DType;
-use coreloom_abi::import::Library;
-use coreloom_abi::raw::Entry;
 use coreloom_graph::{GraphBuilder, dims};
 use coreloom_host::config::{Environment, PluginChoice};
 use coreloom_host::plugins::{Defaults, Plugins};
@@ -63,17 +61,15 @@ fn save_model(path: &Path) {
 }
 
 fn plugins() -> Plugins {
-    let entries: [Entry; 7] = [
-        coreloom_shared::entry,
-        coreloom_reserved::entry,
-        coreloom_explicit_mask::entry,
-        coreloom_adaptive::entry,
-        coreloom_fixed_block::entry,
-        coreloom_cpu::entry,
-        coreloom_simulated::entry,
+    let entries = [
+        coreloom_shared::ENTRY,
+        coreloom_reserved::ENTRY,
+        coreloom_explicit_mask::ENTRY,
+        coreloom_adaptive::ENTRY,
+        coreloom_fixed_block::ENTRY,
+        coreloom_cpu::ENTRY,
+        coreloom_simulated::ENTRY,
     ];
-    // SAFETY: each entry was made by the ABI's own macro, and is part of this program.
-    let link = |entry| unsafe { Library::new(entry) }.unwrap();
     let choice = |name: &str| name.parse::<PluginChoice>().unwrap();
     let defaults = Defaults {
         place: choice("Shared"),
@@ -81,7 +77,7 @@ fn plugins() -> Plugins {
         mask_placer: "ExplicitMask".into(),
         devices: vec![("cpu".into(), choice("Cpu"))],
     };
-    Plugins::new(entries.map(link), defaults)
+    Plugins::new(entries, defaults)
 }
 
 /// Only our own tags and entities, and no character that XML forbids.

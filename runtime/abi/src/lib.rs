@@ -39,6 +39,7 @@ pub use device::{
 pub use dtype::{DType, Element};
 pub use engine::{EngineDevice, Run, Session, Upload};
 pub use error::{Error, ErrorKind, Result};
+pub use export::Entry;
 pub use half::{bf16, f16};
 pub use machine::{CacheId, CoreClass, CoreId, Cpu, CpuId, Isa, Machine, NodeId, PackageId};
 pub use onnx::OnnxModel;

@@ -11,9 +11,8 @@
 //! # Ok::<(), coreloom::Error>(())
 //! ```
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
-#[allow(unsafe_code)]
 mod built_in;
 
 use std::ops::Deref;

@@ -17,39 +17,71 @@ use crate::{Error, Level, Plugin, Result, options, raw};
 /// Makes a type the plugin of this crate, in the roles `placer`, `splitter`, `steps` or `engine`:
 /// `export!(Coolest: placer);`
 ///
-/// It defines `pub fn entry`, for linking in, and exports it as `coreloom_plugin_<crate name>`.
+/// It exports the symbol `coreloom_plugin_<crate name>`, and defines `pub const ENTRY`, an
+/// [`Entry`] for linking in.
 #[macro_export]
 macro_rules! export {
     ($plugin:ty: $($role:ident),+) => {
-        /// The plugin's entry point.
-        ///
-        /// # Safety
-        /// `host` is valid for the life of the process.
-        #[unsafe(export_name = concat!("coreloom_plugin_", env!("CARGO_CRATE_NAME")))]
-        pub unsafe extern "C" fn entry(host: *const $crate::raw::Host) -> *const $crate::raw::Plugin {
-            let entry = $crate::entry!($plugin: $($role),+);
-            // SAFETY: the caller's promise.
-            unsafe { entry(host) }
-        }
+        /// The plugin, for linking in.
+        pub const ENTRY: $crate::Entry = $crate::entry!($plugin: $($role),+);
+
+        const _: () = {
+            #[unsafe(export_name = concat!("coreloom_plugin_", env!("CARGO_CRATE_NAME")))]
+            unsafe extern "C" fn entry(host: *const $crate::raw::Host) -> *const $crate::raw::Plugin {
+                // SAFETY: a host calls this as the ABI describes.
+                unsafe { ENTRY.raw()(host) }
+            }
+        };
     };
 }
 
-/// The entry point of a plugin that is only linked in, as a value: `entry!(Coolest: placer)`.
+/// The [`Entry`] of a plugin that is only linked in: `entry!(Coolest: placer)`.
 #[macro_export]
 macro_rules! entry {
     ($plugin:ty: $($role:ident),+) => {{
         struct Roles;
-        impl $crate::export::Roles for Roles {
+        // SAFETY: each role's function gives the tables of this plugin.
+        unsafe impl $crate::export::Roles<$plugin> for Roles {
             fn table(name: &[u8]) -> Option<*const ::std::ffi::c_void> {
                 None$(.or($crate::export::$role::<$plugin>(name)))+
             }
         }
-        $crate::export::entry::<$plugin, Roles> as $crate::raw::Entry
+        $crate::Entry::new::<$plugin, Roles>()
     }};
 }
 
-/// The roles that a plugin was exported in.
-pub trait Roles {
+/// A plugin that is part of this program, from [`export!`] or [`entry!`].
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    name: &'static str,
+    raw: raw::Entry,
+}
+
+impl Entry {
+    #[doc(hidden)]
+    pub const fn new<P: Plugin, R: Roles<P>>() -> Self {
+        Self {
+            name: P::NAME,
+            raw: entry::<P, R>,
+        }
+    }
+
+    /// The RON type that names it in a config.
+    pub fn name(self) -> &'static str {
+        self.name
+    }
+
+    #[doc(hidden)]
+    pub fn raw(self) -> raw::Entry {
+        self.raw
+    }
+}
+
+/// The roles that the plugin `P` was exported in.
+///
+/// # Safety
+/// `table` gives only what the ABI calls by that name, for instances that are a `P`.
+pub unsafe trait Roles<P> {
     fn table(name: &[u8]) -> Option<*const c_void>;
 }
 
@@ -64,7 +96,7 @@ pub(crate) fn log(level: Level, message: &str) {
 
 /// # Safety
 /// `host` is valid for the life of the process.
-pub unsafe extern "C" fn entry<P: Plugin, R: Roles>(host: *const raw::Host) -> *const raw::Plugin {
+unsafe extern "C" fn entry<P: Plugin, R: Roles<P>>(host: *const raw::Host) -> *const raw::Plugin {
     // SAFETY: the version comes first in every host, and the rest is read only if it is ours.
     unsafe {
         if (*host).major == raw::ABI_MAJOR {
@@ -81,12 +113,12 @@ pub unsafe extern "C" fn entry<P: Plugin, R: Roles>(host: *const raw::Host) -> *
             options: raw::Text::new(P::OPTIONS),
             open: Some(open::<P>),
             close: Some(free::<P>),
-            extension: Some(extension::<R>),
+            extension: Some(extension::<P, R>),
         }
     }
 }
 
-unsafe extern "C" fn extension<R: Roles>(name: raw::Text) -> *const c_void {
+unsafe extern "C" fn extension<P, R: Roles<P>>(name: raw::Text) -> *const c_void {
     // SAFETY: the name is valid during the call.
     R::table(unsafe { name.bytes() }).unwrap_or(std::ptr::null())
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::{call, collect, one_each, required};
 use crate::marshal::{Keep, read_sized};
-use crate::{Adapter, Datasheet, Error, Level, OnnxModel, Refusal, Result, Setting, raw};
+use crate::{Adapter, Datasheet, Entry, Error, Level, OnnxModel, Refusal, Result, Setting, raw};
 
 static LOG: OnceLock<fn(Level, &str)> = OnceLock::new();
 
@@ -63,6 +63,11 @@ impl Library {
     /// Sets where plugins' log lines go, once for the process.
     pub fn set_log(log: fn(Level, &str)) {
         LOG.get_or_init(|| log);
+    }
+
+    pub fn linked(entry: Entry) -> Self {
+        // SAFETY: an `Entry` is this crate's own entry point, and is part of this program.
+        unsafe { Self::new(entry.raw()) }.expect("it has this build's ABI version")
     }
 
     /// Calls a plugin's entry point and checks its version.

@@ -11,7 +11,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use coreloom_abi::import::{Instance, Library};
-use coreloom_abi::{Level, Loop, Result, Share, Tier};
+use coreloom_abi::{Entry, Level, Loop, Result, Share, Tier};
 use coreloom_pool::policy::Team;
 
 use crate::config::PluginChoice;
@@ -21,15 +21,16 @@ pub use registry::Registry;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plugins {
-    /// May be empty. The defaults are then looked for as dylibs, like any other plugin.
-    pub linked: Vec<Library>,
+    /// Add a program's own here. A default that is taken out is looked for as a dylib, like any
+    /// other plugin.
+    pub linked: Vec<Entry>,
     #[doc(hidden)]
     pub defaults: Defaults,
 }
 
 impl Plugins {
     #[doc(hidden)]
-    pub fn new(linked: impl IntoIterator<Item = Library>, defaults: Defaults) -> Self {
+    pub fn new(linked: impl IntoIterator<Item = Entry>, defaults: Defaults) -> Self {
         Library::set_log(log);
         let linked = linked.into_iter().collect();
         Self { linked, defaults }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::{Path, PathBuf};
 
+use coreloom_abi::import::Library;
 use coreloom_abi::options;
 
 use super::{Defaults, Found, Opened, Plugins, Role, dylib, search};
@@ -34,7 +35,7 @@ impl<'a> Registry<'a> {
             found: BTreeMap::new(),
             opened: BTreeMap::new(),
         };
-        for library in plugins.linked.iter().cloned() {
+        for library in plugins.linked.iter().copied().map(Library::linked) {
             let file = None;
             registry
                 .add(Found { library, file })
