@@ -1,9 +1,8 @@
 //! The `simulated` device: an accelerator that is not there, with the delays and faults that its
 //! options give it. Its results are real, since the `cpu` device computes them.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
-#[allow(unsafe_code)]
 mod session;
 
 use std::num::NonZeroUsize;

@@ -4,11 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use coreloom_abi::{Error, Program, Progress, Result, Run, Session, Tensor, Upload};
+use coreloom_abi::{Error, Program, Result, Run, Session, Tensor, Upload, run_alone};
 
 use crate::{Fault, Simulated, taking};
-
-const SCRATCH_ALIGNMENT: usize = 64;
 
 pub struct Loaded {
     program: Box<dyn Program>,
@@ -38,18 +36,8 @@ impl Loaded {
     }
 
     fn compute(&self, inputs: Vec<Tensor<'_>>) -> Result<Vec<Tensor<'static>>> {
-        let (unlimited, mut scratch) = (|_: u64| true, Vec::<u8>::new());
-        let mut request = self.program.begin(inputs, &unlimited)?;
-        loop {
-            let (units, bytes) = match request.next()? {
-                Progress::Step(step) => (step.work.units, step.scratch_bytes),
-                Progress::Done(outputs) => return Ok(outputs),
-            };
-            scratch.resize(scratch.len().max(bytes + SCRATCH_ALIGNMENT), 0);
-            let start = scratch.as_ptr().align_offset(SCRATCH_ALIGNMENT);
-            // SAFETY: these are the current step's units, each once.
-            unsafe { request.run(0..units, &mut scratch[start..]) }?;
-        }
+        let mut request = self.program.begin(inputs, &|_: u64| true)?;
+        run_alone(&mut *request, &mut Vec::new())
     }
 }
 

@@ -157,6 +157,22 @@ pub trait Request: Send + Sync {
     unsafe fn run(&self, units: Range<usize>, scratch: &mut [u8]) -> Result<()>;
 }
 
+/// Computes a whole request on this thread. `scratch` grows as its steps need.
+#[doc(hidden)]
+pub fn run_alone(request: &mut dyn Request, scratch: &mut Vec<u8>) -> Result<Vec<Tensor<'static>>> {
+    const ALIGNMENT: usize = 64;
+    loop {
+        let (units, bytes) = match request.next()? {
+            Progress::Step(step) => (step.work.units, step.scratch_bytes),
+            Progress::Done(outputs) => return Ok(outputs),
+        };
+        scratch.resize(scratch.len().max(bytes.saturating_add(ALIGNMENT)), 0);
+        let start = scratch.as_ptr().align_offset(ALIGNMENT);
+        // SAFETY: these are the current step's units, each once.
+        unsafe { request.run(0..units, &mut scratch[start..]) }?;
+    }
+}
+
 /// What a request does next.
 #[derive(Debug)]
 pub enum Progress<'a> {

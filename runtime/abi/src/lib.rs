@@ -35,6 +35,7 @@ pub use cpu_set::CpuSet;
 pub use datasheet::{Adapter, Datasheet, Fault};
 pub use device::{
     Budget, Description, Device, Program, Progress, Refusal, Request, Setting, Step, StepDevice,
+    run_alone,
 };
 pub use dtype::{DType, Element};
 pub use engine::{EngineDevice, Run, Session, Upload};

@@ -18,8 +18,11 @@ pub trait Job: Send + Sync {
     /// Gives the next step, or `None` at the end. Called first, and when a step has wholly run.
     fn next(&mut self) -> Result<Option<Loop>>;
 
-    /// Runs some units of the current step. No unit is run twice.
-    fn run(&self, units: Range<usize>, worker: &Worker) -> Result<()>;
+    /// Runs some units of the current step.
+    ///
+    /// # Safety
+    /// `units` lies within the current step, and no unit of a step is run twice.
+    unsafe fn run(&self, units: Range<usize>, worker: &Worker) -> Result<()>;
 
     /// Called once, when no block runs any more and the workers have been given back.
     fn finish(self: Box<Self>, outcome: Outcome);

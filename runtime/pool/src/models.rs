@@ -96,7 +96,7 @@ impl Job for Steps {
         Ok(units.map(|units| Loop::new(units, 0, 0)))
     }
 
-    fn run(&self, units: Range<usize>, _: &Worker) -> Result<()> {
+    unsafe fn run(&self, units: Range<usize>, _: &Worker) -> Result<()> {
         self.cells.mark(units);
         Ok(())
     }

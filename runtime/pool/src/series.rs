@@ -135,7 +135,7 @@ impl Job for Arc<Call> {
         Ok(None)
     }
 
-    fn run(&self, units: Range<usize>, _: &Worker) -> Result<()> {
+    unsafe fn run(&self, units: Range<usize>, _: &Worker) -> Result<()> {
         // SAFETY: the block's claim keeps the caller waiting, and the pointer as it is.
         self.body.with(|body| unsafe { (**body)(units) });
         Ok(())

@@ -217,7 +217,8 @@ impl<'a> Shift<'a> {
 
     fn run(&mut self, running: &Running, units: Range<usize>) {
         self.gives_way = running.tenant.observe();
-        let block = || running.job.run(units, self.worker);
+        // SAFETY: `units` were claimed on the board, which gives out each unit of a step once.
+        let block = || unsafe { running.job.run(units, self.worker) };
         caller::at_depth(running.terms.kind, || self.slot.attempt(block));
     }
 

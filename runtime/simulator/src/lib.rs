@@ -10,7 +10,7 @@
 //!                └── rebalance ◄────────── record ◄─────────────┘
 //! ```
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
 mod auto;
 mod clock;

@@ -12,8 +12,7 @@ use coreloom_pool::{Hold, Ticket};
 use super::compiled::Form;
 use super::gate::{RunKey, Standing};
 use super::memory::Account;
-use super::steps::StepJob;
-use super::{Deployment, Site};
+use super::{Deployment, Site, steps};
 use crate::config::ByteSize;
 use crate::plan::blame;
 use crate::threads::lock;
@@ -252,7 +251,7 @@ impl Flight {
         match &site.compiled.form {
             Form::Engine(engine) => self.fit(Brake::Run(stage, index, engine.submit(leg))),
             Form::Steps(program) => {
-                let job = StepJob::new(program.clone(), leg);
+                let job = steps::job(program.clone(), leg);
                 match may_help {
                     true => site.tenant.submit_and_help(job, terms, fit),
                     false => fit(site.tenant.submit(job, terms)),

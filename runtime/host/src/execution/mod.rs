@@ -16,7 +16,6 @@ mod gate;
 mod memory;
 mod meter;
 mod signature;
-#[allow(unsafe_code)]
 mod steps;
 
 pub use auto::{Fleet, Route};

@@ -82,7 +82,7 @@ impl Job for Steps {
         Ok(units.map(|units| Loop::new(units, 0, 0)))
     }
 
-    fn run(&self, units: Range<usize>, worker: &Worker) -> Result<()> {
+    unsafe fn run(&self, units: Range<usize>, worker: &Worker) -> Result<()> {
         for count in &self.runs[units.clone()] {
             assert_eq!(count.fetch_add(1, Relaxed), 0);
         }

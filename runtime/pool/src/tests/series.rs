@@ -81,7 +81,7 @@ impl Job for Counting {
         Ok(None)
     }
 
-    fn run(&self, units: Range<usize>, _: &Worker) -> Result<()> {
+    unsafe fn run(&self, units: Range<usize>, _: &Worker) -> Result<()> {
         self.0.fetch_add(units.len(), Relaxed);
         Ok(())
     }

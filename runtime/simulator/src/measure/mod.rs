@@ -4,7 +4,6 @@
 //! stays assumed.
 
 mod latency;
-#[allow(unsafe_code)]
 mod product;
 mod rate;
 

@@ -1,10 +1,10 @@
 //! A core's arithmetic, as the default device gets it out of one small matrix product.
 
 use coreloom_abi::import::{Instance, Program};
-use coreloom_abi::{DType, Machine, Progress, Request, Result, Setting, Tensor};
+use coreloom_abi::{DType, Machine, Result, Setting, Tensor, run_alone};
 use coreloom_graph::GraphBuilder;
 
-use super::{CACHE_LINE, Work};
+use super::Work;
 
 /// Large enough to hide the cost of a request, and small enough for most L2 caches.
 const ROWS: usize = 192;
@@ -50,13 +50,6 @@ impl Product {
 
     fn run(&self, scratch: &mut Vec<u8>) -> Result<()> {
         let mut request = self.program.begin(&self.left, |_| true)?;
-        while let Progress::Step(step) = request.next()? {
-            let units = 0..step.work.units;
-            scratch.resize(scratch.len().max(step.scratch_bytes + CACHE_LINE), 0);
-            let aligned = scratch.as_ptr().align_offset(CACHE_LINE);
-            // SAFETY: these are the step's units, and each runs once.
-            unsafe { request.run(units, &mut scratch[aligned..])? };
-        }
-        Ok(())
+        run_alone(&mut request, scratch).map(drop)
     }
 }
