@@ -8,7 +8,7 @@
 //!
 //! A plugin is a type that is read from its RON options. It implements [`Plugin`] and one or
 //! more roles, and is made visible with [`export!`]. Linked in or loaded from a file, it is
-//! reached through the same C structs.
+//! reached through the same C structs, which `include/coreloom.h` documents.
 
 mod cpu_set;
 mod datasheet;
@@ -26,6 +26,7 @@ mod onnx;
 pub mod options;
 mod placer;
 mod plugin;
+#[doc(hidden)]
 pub mod raw;
 mod splitter;
 mod tensor;

@@ -8,6 +8,7 @@ use bytes::Bytes;
 /// marked there as external data whose `location` is its key. Functions are already inlined, and
 /// `value_info` holds what is known of every value's type and shape.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct OnnxModel {
     /// A `ModelProto`.
     pub proto: Bytes,
@@ -21,4 +22,8 @@ impl OnnxModel {
     /// How the key of a weight from one of the user's external data files starts. Users are told
     /// to leave those files alone while the model is loaded, so a device may keep the weight mapped.
     pub const EXTERNAL: &str = "external-";
+
+    pub fn new(proto: Bytes, weights: Vec<(String, Bytes)>) -> Self {
+        Self { proto, weights }
+    }
 }

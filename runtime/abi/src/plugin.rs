@@ -39,6 +39,7 @@ pub enum Priority {
 
 /// How much a log line matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Level {
     Error = 0,
     Warn = 1,

@@ -32,6 +32,8 @@ unsafe impl Send for Tensor<'_> {}
 unsafe impl Sync for Tensor<'_> {}
 
 /// The size in bytes of a tensor, or an error if the rank or the size is past the limit.
+///
+/// If it succeeds, no product of any of the dimensions overflows, even where one of them is 0.
 pub fn byte_len(dtype: DType, shape: &[usize]) -> Result<usize> {
     if shape.len() > MAX_RANK {
         return Err(Error::invalid_input(format!(
@@ -223,18 +225,20 @@ impl<'a> Tensor<'a> {
     ///
     /// # Safety
     /// Neither the result nor a clone of it is read after `'a` ends.
+    #[doc(hidden)]
     pub unsafe fn assume_static(self) -> Tensor<'static> {
         // SAFETY: the types differ in a lifetime only.
         unsafe { std::mem::transmute::<Tensor<'a>, Tensor<'static>>(self) }
     }
 
     /// Whether a device holds a copy of it, which requests there take without an upload. Clones
-    /// share the copy; `rows` and `reshape` leave it behind.
+    /// share the copy; `reshape` leaves it behind.
     pub fn is_on_device(&self) -> bool {
         self.resident.is_some()
     }
 
     /// Whether it keeps its own elements alive, and no clone or part of it does too.
+    #[doc(hidden)]
     pub fn is_sole_owner(&mut self) -> bool {
         self.owner.as_mut().and_then(Arc::get_mut).is_some()
     }
@@ -267,10 +271,20 @@ mod tests {
     fn sizes_and_types_are_checked() {
         let short = Tensor::new([2, 3], vec![0f32; 5]).unwrap_err();
         assert!(short.message.contains("6 elements"), "{short}");
-        assert!(Tensor::new([usize::MAX, 0], Vec::<u8>::new()).is_err());
         assert!(Tensor::scalar(1i64).as_slice::<f32>().is_err());
         let odd = Tensor::from_bytes(DType::Bool, [1], &[2]).unwrap();
         assert!(odd.as_slice::<bool>().is_err());
+    }
+
+    #[test]
+    fn a_zero_does_not_excuse_dimensions_whose_product_overflows() {
+        let half = 1 << (usize::BITS / 2);
+        for shape in [[0, half, half], [half, 0, half], [half, half, 0]] {
+            assert!(byte_len(DType::U8, &shape).is_err(), "{shape:?}");
+            assert!(Tensor::new(shape, Vec::<u8>::new()).is_err(), "{shape:?}");
+        }
+        assert_eq!(byte_len(DType::U8, &[half, 0, half / 4]), Ok(0));
+        assert!(byte_len(DType::F32, &[half, 0, half / 4]).is_err());
     }
 
     #[test]

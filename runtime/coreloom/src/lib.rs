@@ -26,7 +26,7 @@ pub use coreloom_host::{
     Options, Outputs, Plan, Pool, Properties, Recording, Request, Result, Setup, Statistics,
     Timing,
 };
-pub use coreloom_host::{config, npy, plugins::Plugins};
+pub use coreloom_host::{config, npy, plugins::Plugins, report::StepReport};
 pub use coreloom_topology::Topology;
 
 /// Files that `hf://` names stand for.

@@ -31,10 +31,8 @@ impl Graph {
             weights: Some(Vec::new()),
             ..Writer::default()
         };
-        OnnxModel {
-            proto: writer.model(self).encode_to_vec().into(),
-            weights: writer.weights.unwrap_or_default(),
-        }
+        let proto = writer.model(self).encode_to_vec();
+        OnnxModel::new(proto.into(), writer.weights.unwrap_or_default())
     }
 
     /// The contents of an `.onnx` file with every weight inside it.

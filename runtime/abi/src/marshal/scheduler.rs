@@ -110,7 +110,9 @@ impl<P> FromRaw<raw::Demand> for Demand<'_, P> {
                 options: &*raw.instance.cast(),
                 usable: CpuSet::from_raw(&raw.usable)?,
                 priority: priority(raw.priority)?,
-                hint: variant("hint", raw.hint, &[Hint::Latency, Hint::Throughput])?,
+                // A later host may know hints that this plugin does not.
+                hint: variant("hint", raw.hint, &[Hint::Latency, Hint::Throughput])
+                    .unwrap_or_default(),
                 streams: (raw.streams > 0).then_some(raw.streams),
                 previous: CpuSet::from_raw(&raw.previous)?,
                 load: Load {

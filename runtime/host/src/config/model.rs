@@ -69,7 +69,7 @@ impl ModelConfig {
     }
 
     /// `path`, if it is an `hf://` name.
-    pub fn hub_name(&self) -> Option<&str> {
+    pub(crate) fn hub_name(&self) -> Option<&str> {
         self.path.to_str().filter(|path| path.starts_with("hf://"))
     }
 }

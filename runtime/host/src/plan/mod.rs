@@ -169,6 +169,7 @@ impl Plan {
     }
 
     /// Like [`Plan::new`], for a `topology` that is this machine's: devices look for their adapters.
+    #[doc(hidden)]
     pub fn with_local_adapters(
         config: &Config,
         plugins: &Plugins,

@@ -131,6 +131,6 @@ fn log(level: Level, message: &str) {
         Level::Error => tracing::error!(target: "coreloom_plugin", "{message}"),
         Level::Warn => tracing::warn!(target: "coreloom_plugin", "{message}"),
         Level::Info => tracing::info!(target: "coreloom_plugin", "{message}"),
-        Level::Debug => tracing::debug!(target: "coreloom_plugin", "{message}"),
+        _ => tracing::debug!(target: "coreloom_plugin", "{message}"),
     }
 }

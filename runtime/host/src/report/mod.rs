@@ -100,6 +100,7 @@ pub struct StepReport {
 
 impl StepReport {
     /// From totals over `requests` requests.
+    #[doc(hidden)]
     pub fn new(
         label: &str,
         requests: u64,
