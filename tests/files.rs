@@ -282,6 +282,29 @@ fn float16_works_in_weights_inputs_and_outputs() {
 }
 
 #[test]
+fn the_plan_says_where_float16_is_computed_in_float32() {
+    let said = ["float16 is computed in float32"];
+    let cases: [(_, _, &[&str]); 3] = [
+        (DType::F16, "cpu", &said),
+        (DType::F16, "interpreter", &said),
+        (DType::F32, "cpu", &[]),
+    ];
+    for (dtype, device, notes) in cases {
+        let mut graph = GraphBuilder::new(17);
+        let x = graph.input("x", dtype, dims![2]);
+        let y = graph.op("Mul", &[x, x]);
+        graph.output("y", y);
+        let text = format!(r#"(models: {{"m": (path: "m.onnx", run_on: Only({device:?}))}})"#);
+        let folder = Folder::new();
+        folder.write("m.onnx", bytes(&graph));
+        let host = Host::from_file(folder.write("host.ron", text)).unwrap();
+        let plan = host.plan().to_json();
+        let partition = &plan["models"]["m"]["partitions"][0];
+        assert_eq!(partition["notes"], serde_json::json!(notes), "{device}");
+    }
+}
+
+#[test]
 fn each_channel_is_quantised_by_its_own_scale() {
     let mut graph = GraphBuilder::new(21);
     let x = graph.input("x", DType::F32, dims![1, 3, 1]);

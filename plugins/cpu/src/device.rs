@@ -1,7 +1,8 @@
 //! The device's entries.
 
 use coreloom_abi::{
-    Description, Device, Error, Machine, OnnxModel, Plugin, Refusal, Result, Setting, StepDevice,
+    Datasheet, Description, Device, Error, Machine, OnnxModel, Plugin, Refusal, Result, Setting,
+    StepDevice,
 };
 use coreloom_graph::Graph;
 use coreloom_kernels::{Isa, Kernels};
@@ -45,6 +46,12 @@ impl Device for Cpu {
             Graph::from_model(model)?,
             target(&Machine::default())?,
         ))
+    }
+
+    fn datasheet(&self) -> Datasheet {
+        let mut sheet = Datasheet::default();
+        sheet.widens_halves = true;
+        sheet
     }
 
     fn estimate(&self, model: OnnxModel) -> Result<u64> {

@@ -1,7 +1,7 @@
 //! The device's entries.
 
 use coreloom_abi::{
-    DType, Device, EngineDevice, OnnxModel, Plugin, Refusal, Result, Session, Setting,
+    DType, Datasheet, Device, EngineDevice, OnnxModel, Plugin, Refusal, Result, Session, Setting,
 };
 use coreloom_graph::{Graph, Node, ValueId};
 use serde::Deserialize;
@@ -22,6 +22,12 @@ impl Plugin for Interpreter {
 impl Device for Interpreter {
     fn query(&self, model: OnnxModel) -> Result<Vec<Refusal>> {
         Ok(lower::refusals(&Graph::from_model(model)?))
+    }
+
+    fn datasheet(&self) -> Datasheet {
+        let mut sheet = Datasheet::default();
+        sheet.widens_halves = true;
+        sheet
     }
 
     fn estimate(&self, model: OnnxModel) -> Result<u64> {

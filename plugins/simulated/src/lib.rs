@@ -83,7 +83,7 @@ impl Device for Simulated {
     }
 
     fn datasheet(&self) -> Datasheet {
-        let mut sheet = Datasheet::default();
+        let mut sheet = Cpu::default().datasheet();
         sheet.streams = Some(1..=self.concurrency());
         sheet.best_batch = self.best_batch.map(NonZeroUsize::get);
         sheet.open_time = time(self.open_ms);

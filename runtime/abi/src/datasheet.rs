@@ -12,6 +12,8 @@ pub struct Datasheet {
     pub streams: Option<RangeInclusive<usize>>,
     /// The rows of axis 0 beyond which a larger batch gains nothing.
     pub best_batch: Option<usize>,
+    /// It computes float16 and bfloat16 in float32, which the plan then says.
+    pub widens_halves: bool,
     /// What `simulate` is to assume of an engine: the time to open it, and the times to
     /// compile a partition and to run one.
     pub open_time: Duration,

@@ -440,6 +440,8 @@ typedef struct {
   size_t most_streams;
   // The rows of axis 0 beyond which a larger batch gains nothing.
   size_t best_batch;
+  // It computes float16 and bfloat16 in float32.
+  bool widens_halves;
   // The rest is what `simulate` is to assume of an engine. First, the time that `probe` takes,
   // and the times to compile a partition and to run one.
   uint64_t open_ns;

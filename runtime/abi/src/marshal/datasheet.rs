@@ -22,6 +22,7 @@ impl ToRaw for Datasheet {
             least_streams: self.streams.as_ref().map_or(0, |it| *it.start()),
             most_streams: self.streams.as_ref().map_or(0, |it| *it.end()),
             best_batch: self.best_batch.unwrap_or(0),
+            widens_halves: self.widens_halves,
             open_ns: nanos(self.open_time),
             compile_ns: nanos(self.compile_time),
             run_ns: nanos(self.run_time),
@@ -37,6 +38,7 @@ impl FromRaw<raw::Datasheet> for Datasheet {
         Ok(Self {
             streams: (most > 0).then(|| raw.least_streams.clamp(1, most)..=most),
             best_batch: (raw.best_batch > 0).then_some(raw.best_batch),
+            widens_halves: raw.widens_halves,
             open_time: Duration::from_nanos(raw.open_ns),
             compile_time: Duration::from_nanos(raw.compile_ns),
             run_time: Duration::from_nanos(raw.run_ns),

@@ -143,6 +143,8 @@ pub struct Datasheet {
     pub most_streams: usize,
     /// The rows of axis 0 beyond which a larger batch gains nothing.
     pub best_batch: usize,
+    /// It computes float16 and bfloat16 in float32.
+    pub widens_halves: bool,
     /// The rest is what `simulate` is to assume of an engine. First, the time that `probe` takes,
     /// and the times to compile a partition and to run one.
     pub open_ns: u64,

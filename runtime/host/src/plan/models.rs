@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use coreloom_abi::{Error, Priority, Result};
+use coreloom_abi::{DType, Error, Priority, Result};
 use coreloom_graph::partition::{self, Candidate, Partition};
 use coreloom_graph::{Graph, Value};
 
@@ -228,7 +228,7 @@ impl Loader {
     }
 
     /// Books the memory of `piece` on its device and on those of its replicas.
-    fn settle(&mut self, model: &str, piece: Partition, all: &[Arc<Device>]) -> PartitionPlan {
+    fn settle(&mut self, model: &str, mut piece: Partition, all: &[Arc<Device>]) -> PartitionPlan {
         let replicas = piece.replicas.iter().map(|replica| replica.device);
         let positions = std::iter::once(piece.device).chain(replicas);
         let devices: Vec<_> = positions.map(|position| all[position].clone()).collect();
@@ -241,6 +241,7 @@ impl Loader {
             models.push(model.to_owned());
             models.dedup();
         }
+        piece.notes.extend(widenings(&piece.graph, &devices[0]));
         PartitionPlan { piece, devices }
     }
 
@@ -254,6 +255,17 @@ impl Loader {
         }
         error
     }
+}
+
+/// Says which of the types in `graph` are not those that `device` computes in.
+fn widenings(graph: &Graph, device: &Device) -> Vec<String> {
+    let is_widened = |half: &DType| {
+        device.datasheet.widens_halves && graph.values.iter().any(|it| it.dtype() == Some(*half))
+    };
+    let widened = [DType::F16, DType::BF16].into_iter().filter(is_widened);
+    widened
+        .map(|half| format!("{half} is computed in float32"))
+        .collect()
 }
 
 /// Whether some device could take a replica from another.
