@@ -1,7 +1,8 @@
 //! The library's main job, on the real devices: loading, checking inputs, and running.
 
 use coreloom::config::ModelConfig;
-use coreloom::{Config, Detail, ErrorKind, Host, Model, Options, Tensor};
+use coreloom::{Config, DType, Detail, ErrorKind, Host, Model, Options, Tensor};
+use coreloom_graph::{GraphBuilder, dims};
 
 use crate::models::{self, noise};
 use crate::support::{Folder, assert_mentions};
@@ -85,6 +86,24 @@ fn eight_callers_get_what_one_would() {
             });
         }
     });
+}
+
+#[test]
+fn an_input_that_is_also_an_output_is_no_longer_borrowed() {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F32, dims![1, 3]);
+    graph.output("x", x);
+    let folder = Folder::new();
+    folder.write("m.onnx", graph.build().unwrap().to_bytes());
+    for run_on in [r#"Only("cpu")"#, r#"Only("interpreter")"#, "Auto([])"] {
+        let text = format!(r#"(models: {{"m": (path: "m.onnx", run_on: {run_on})}})"#);
+        let host = Host::from_file(folder.write("host.ron", text)).unwrap();
+        let mut numbers = [1f32, 2.0, 3.0];
+        let borrowed = Tensor::from_slice([1, 3], &numbers).unwrap();
+        let outputs = host.model("m").unwrap().run([("x", borrowed)]).unwrap();
+        std::hint::black_box(&mut numbers).fill(0.0);
+        assert_eq!(outputs[0], row(1.0), "{run_on}");
+    }
 }
 
 #[test]

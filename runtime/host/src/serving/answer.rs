@@ -95,6 +95,8 @@ impl State {
 pub struct Request {
     pub(super) model: Model,
     pub(super) call: Arc<Call>,
+    /// Set when a full queue no longer holds up the thread that submitted it.
+    pub(super) room: Option<Signal>,
 }
 
 impl Request {
@@ -106,6 +108,19 @@ impl Request {
     pub fn wait_timeout(&mut self, timeout: Duration) -> bool {
         let wait = |pool| self.call.wait(pool, Instant::now().checked_add(timeout));
         self.model.pool().map_or(true, wait)
+    }
+
+    /// Waits for at most `timeout`, on the thread that called [`Model::enqueue`]. True if that is
+    /// no longer held up.
+    #[doc(hidden)]
+    pub fn wait_for_room(&mut self, timeout: Duration) -> bool {
+        if let Some(room) = &self.room
+            && let Ok(pool) = self.model.pool()
+        {
+            pool.wait(room, Instant::now().checked_add(timeout));
+            return room.is_set();
+        }
+        true
     }
 
     /// Answers it with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), unless it has its

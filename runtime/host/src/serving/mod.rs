@@ -6,6 +6,8 @@
 mod answer;
 mod context;
 mod json;
+#[allow(unsafe_code)]
+mod loan;
 mod model;
 mod outputs;
 mod station;

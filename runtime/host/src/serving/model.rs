@@ -8,12 +8,12 @@ use coreloom_abi::{Priority, Tensor};
 use coreloom_graph::Value;
 use coreloom_pool::Pool;
 
-use super::answer::Call;
+use super::station::Submitter;
 use super::waiting::Waiting;
-use super::{Context, Outputs, Request, Station, Statistics};
+use super::{Context, Outputs, Request, Station, Statistics, loan};
 use crate::auto::Readiness;
 use crate::config::ModelConfig;
-use crate::execution::{Detail, Input, Recording};
+use crate::execution::{Deployment, Detail, Input, Recording};
 use crate::npy::Arrays;
 use crate::{Error, ErrorKind, Host, Result, workload};
 
@@ -115,12 +115,8 @@ impl Model {
         inputs: impl IntoIterator<Item = impl Input<'a>>,
         options: &Options,
     ) -> Result<Outputs> {
-        // SAFETY: nobody has a handle to cancel this request, so its answer comes only when its
-        // inputs are no longer read, and we do not return before that.
-        #[allow(unsafe_code)]
-        let lend = |tensor: Tensor<'a>| unsafe { tensor.assume_static() };
-        let call = self.enter(inputs, options, lend, true)?;
-        call.wait_and_take(&self.station.tenancy.pool)
+        let (deployment, inputs) = self.admit(inputs)?;
+        loan::run(&self.station, deployment, inputs, options)
     }
 
     /// Queues one request, and returns at once unless the queue is full under `when_full: Wait`.
@@ -134,9 +130,30 @@ impl Model {
         inputs: impl IntoIterator<Item = impl Input<'a>>,
         options: &Options,
     ) -> Result<Request> {
-        let call = self.enter(inputs, options, Tensor::into_owned, false)?;
+        let mut request = self.enqueue(inputs, options)?;
+        request.wait_for_room(Duration::MAX);
+        Ok(request)
+    }
+
+    /// [`Model::submit_with`] without its [`Request::wait_for_room`], for a caller that must look
+    /// up from that wait.
+    #[doc(hidden)]
+    pub fn enqueue<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = impl Input<'a>>,
+        options: &Options,
+    ) -> Result<Request> {
+        let (deployment, inputs) = self.admit(inputs)?;
+        let inputs = inputs.into_iter().map(Tensor::into_owned).collect();
+        let entry = Waiting::entry(&self.station.tenancy.pool, deployment, inputs, options);
+        let (entry, call) = entry.map_err(|error| self.station.reject(error))?;
+        let submitter = match options.is_awaited {
+            true => Submitter::Awaits,
+            false => Submitter::GoesOn,
+        };
+        let room = self.station.submit(entry, submitter)?;
         let model = self.clone();
-        Ok(Request { model, call })
+        Ok(Request { model, call, room })
     }
 
     pub fn properties(&self) -> Result<Properties> {
@@ -236,22 +253,17 @@ impl Model {
         self.pool().map(|_| &*self.station)
     }
 
-    fn enter<'a>(
+    /// What a new request runs on, and its `inputs` checked and in the graph's order.
+    fn admit<'a>(
         &self,
         inputs: impl IntoIterator<Item = impl Input<'a>>,
-        options: &Options,
-        keep: impl FnMut(Tensor<'a>) -> Tensor<'static>,
-        will_wait: bool,
-    ) -> Result<Arc<Call>> {
-        let (pool, call) = (self.pool()?, Arc::new(Call::default()));
-        let (deployment, _) = self.station.current()?;
-        let entry = deployment.signature.arrange(inputs).and_then(|inputs| {
-            let inputs = inputs.into_iter().map(keep).collect();
-            Waiting::entry(pool, deployment, inputs, options, call.clone())
-        });
-        let entry = entry.map_err(|error| self.station.reject(error))?;
-        self.station.submit(entry, will_wait, options.is_awaited)?;
-        Ok(call)
+    ) -> Result<(Arc<Deployment>, Vec<Tensor<'a>>)> {
+        let (deployment, _) = self.station()?.current()?;
+        let inputs = deployment.signature.arrange(inputs);
+        Ok((
+            deployment,
+            inputs.map_err(|error| self.station.reject(error))?,
+        ))
     }
 }
 

@@ -27,13 +27,13 @@ pub struct Waiting {
 }
 
 impl Waiting {
+    /// Its entry for the queue, and where its answer will be left.
     pub fn entry(
         pool: &Pool,
         deployment: Arc<Deployment>,
         inputs: Vec<Tensor<'static>>,
         options: &Options,
-        call: Arc<Call>,
-    ) -> Result<Entry<Self>> {
+    ) -> Result<(Entry<Self>, Arc<Call>)> {
         let (config, signature) = (&deployment.config, &deployment.signature);
         let wanted = options
             .outputs
@@ -43,20 +43,22 @@ impl Waiting {
         let submitted = options.submitted_at.map_or(now, |at| at.min(now));
         let deadline = options.deadline.or(config.deadline);
         let deadline = deadline.and_then(|after| submitted.checked_add(after));
-        Ok(Entry {
+        let call = Arc::new(Call::default());
+        let entry = Entry {
             priority: options.priority.unwrap_or(config.priority),
             submitted: pool.time_of(submitted),
             deadline: deadline.map(|at| pool.time_of(at)),
             rows: config.batch.and_then(|_| rows(&deployment, &inputs)),
             item: Self {
-                call: Some(call),
+                call: Some(call.clone()),
                 wanted: wanted.transpose()?,
                 oddity: signature.disagreement(&inputs),
                 deployment,
                 inputs,
                 submitted,
             },
-        })
+        };
+        Ok((entry, call))
     }
 
     /// Its answer, from all the outputs of a flight that ran for `time` on `devices`.

@@ -51,6 +51,17 @@ struct State {
     engine_time_before: Duration,
 }
 
+/// What a request's caller does next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Submitter {
+    /// It blocks until the answer comes, and so may compute that itself.
+    Waits,
+    /// It sends no more until then, but its thread must stay free.
+    Awaits,
+    /// It may send more, so a full queue holds it up under `when_full: Wait`.
+    GoesOn,
+}
+
 struct Running {
     flight: Arc<Flight>,
     seat: Seat,
@@ -107,14 +118,12 @@ impl Station {
         }
     }
 
-    /// Queues a request. A caller that `will_wait` for it may compute it before this returns.
-    /// A full queue holds up neither that caller nor one whose request `is_awaited`.
+    /// Queues a request. If the submitter is to be held up, it gets the signal to wait for.
     pub(super) fn submit(
         self: &Arc<Self>,
         entry: Entry<Waiting>,
-        will_wait: bool,
-        is_awaited: bool,
-    ) -> Result<()> {
+        submitter: Submitter,
+    ) -> Result<Option<Signal>> {
         let (call, queue) = (entry.item.call.clone(), entry.item.deployment.config.queue);
         let full = |fate| {
             let message = format!("{} requests wait already, and this one {fate}", queue.max);
@@ -134,15 +143,12 @@ impl Station {
         };
         call.iter().for_each(|call| *lock(&call.key) = Some(key));
         let must_wait = queue.when_full == WhenFull::Wait && turn.state.line.excess() > 0;
-        let signal = (must_wait && !will_wait && !is_awaited).then(Signal::for_this_thread);
+        let signal = (must_wait && submitter == Submitter::GoesOn).then(Signal::for_this_thread);
         turn.state
             .held_up
             .extend(signal.clone().map(|it| (key, it)));
-        turn.end(call.as_ref().filter(|_| will_wait));
-        if let Some(signal) = signal {
-            self.tenancy.pool.wait(&signal, None);
-        }
-        Ok(())
+        turn.end(call.as_ref().filter(|_| submitter == Submitter::Waits));
+        Ok(signal)
     }
 
     /// Counts a request that was never queued.
