@@ -44,9 +44,9 @@ impl Model {
             if let Some(RunOn::Auto(_)) = self.0.properties()?.config.run_on {
                 inputs.iter_mut().for_each(|(_, it)| *it = copy(it));
             }
-            self.0.submit_with(inputs, &options)
+            self.0.enqueue(inputs, &options)
         })?;
-        Ok(Request::new(request, extents))
+        Request::admitted(py, request, extents)
     }
 
     /// JSON: the inputs and the outputs, each a list of `[name, type, shape]`.

@@ -29,10 +29,21 @@ pub struct Request {
 }
 
 impl Request {
-    /// `inputs` are the extents of the caller's arrays.
-    pub fn new(request: coreloom::Request, inputs: Vec<Range<usize>>) -> Self {
+    /// Waits while a full queue holds up the caller, whose arrays have the extents `inputs`. An
+    /// exception from a signal's handler cancels the request.
+    pub fn admitted(
+        py: Python<'_>,
+        mut request: coreloom::Request,
+        inputs: Vec<Range<usize>>,
+    ) -> PyResult<Self> {
+        // The first look keeps the GIL, since most requests are not held up.
+        let mut has_room = request.wait_for_room(Duration::ZERO);
+        while !has_room {
+            py.check_signals()?;
+            has_room = py.detach(|| request.wait_for_room(SIGNAL_INTERVAL));
+        }
         let request = Mutex::new(Some(request));
-        Self { request, inputs }
+        Ok(Self { request, inputs })
     }
 }
 

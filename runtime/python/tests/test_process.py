@@ -23,6 +23,31 @@ def test_ctrl_c_cancels_a_run_while_other_threads_go_on(script):
     assert printed == "1 2.0\n"
 
 
+def test_ctrl_c_cancels_a_submit_that_waits_for_room(script):
+    printed = script("""
+        model = coreloom.load(squares, streams=1, queue="(max: 1, when_full: Wait)")
+        busy, waiting = model.submit(ENDLESS), model.submit(QUICK)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def once_held_up(then):
+            def watch():
+                eventually(lambda: model.statistics()["queued"] == 2)
+                then()
+
+            threading.Thread(target=watch).start()
+
+        once_held_up(lambda: os.kill(os.getpid(), signal.SIGINT))
+        try:
+            model.submit(QUICK)
+        except KeyboardInterrupt:
+            print(*(model.statistics()[it] for it in ("cancelled", "queued")), busy.done())
+        once_held_up(busy.cancel)
+        last = model.submit(QUICK)
+        print(busy.cancelled(), last.result()["y"].trace())
+    """)
+    assert printed == "1 1 False\nTrue 2.0\n"
+
+
 def test_ctrl_c_ends_the_wait_for_a_load(script):
     printed = script("""
         devices = '{"slow": (driver: Simulated(compile_ms: 600000))}'
