@@ -4,6 +4,7 @@ use std::io::Write;
 use std::sync::Mutex;
 
 use coreloom::CpuSet;
+use coreloom::config::{Environment, ModelConfig};
 use coreloom_abi::{
     Description, Device, OnnxModel, Plugin, Program, Refusal, Result, Setting, StepDevice, entry,
 };
@@ -14,6 +15,7 @@ use coreloom_topology::LimitsReader;
 use super::process::{alone, status};
 use super::rig::{Rig, ask, eventually, fate};
 use crate::placement::machine;
+use crate::support::assert_mentions;
 
 const MODEL: &str = r#"models: {"a": (path: "a.onnx")}"#;
 
@@ -60,6 +62,27 @@ fn confined(mask: &str, files: &[(&str, &str)]) -> Rig {
     }
     rig.setup.limits = Some(LimitsReader::from_sysroot(rig.folder.path("")));
     rig
+}
+
+#[test]
+fn a_host_that_starts_empty_still_tells_of_a_variable_that_matches_no_model() {
+    with_log(|| {
+        let (mut rig, variable) = (Rig::new(2), "CORELOOM_MODEL_B_CPUS");
+        rig.setup.environment = Some(Environment::from_variables([(variable, "1")]).unwrap());
+        assert!(rig.try_host(MODEL).is_err());
+        let host = rig.host("");
+        let error = host.reload(rig.config(MODEL)).unwrap_err();
+        assert_mentions(&error.to_string(), &[variable]);
+        assert_eq!(times_logged(variable), 0);
+
+        for name in ["a", "c", "b"] {
+            let model = ModelConfig::new(rig.folder.path("a.onnx"));
+            host.load(name, model).unwrap();
+            assert_eq!(times_logged(variable), 1);
+        }
+        assert_eq!(host.plan().cpus("b").unwrap().to_string(), "1");
+        host.reload(rig.config(MODEL)).unwrap();
+    });
 }
 
 #[test]

@@ -9,35 +9,31 @@ mod claims;
 mod files;
 mod keeper;
 mod layouts;
+mod planner;
 mod warm;
 mod yard;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use coreloom_abi::{CpuId, CpuSet};
+use coreloom_abi::CpuId;
 use coreloom_pool::{Pool, os};
-use coreloom_topology::{LimitsReader, Topology};
+use coreloom_topology::LimitsReader;
 use crossbeam_channel::{Sender, unbounded};
 
-use crate::config::Environment;
 use crate::execution::{Compiler, Ledger};
 use crate::loops::LoopPlace;
-use crate::plan::{Adapters, Policy};
-use crate::plugins::Plugins;
+use crate::plan::Policy;
 use crate::serving::Station;
 use crate::threads::{self, lock};
 use crate::timer::Timer;
 use crate::{Config, Plan, Result, Setup};
 use claims::Claims;
-use files::Files;
 pub use files::Reread;
 use keeper::Order;
-
-/// A mask is suspect if it allows at most one in so many CPUs.
-const NARROW: usize = 4;
+use planner::{Draft, Planner};
 
 pub struct Control {
     pub pool: Pool,
@@ -66,23 +62,6 @@ struct Workshop {
     pools: BTreeMap<String, Weak<LoopPlace>>,
 }
 
-/// Makes plans for the machine as it is now.
-struct Planner {
-    plugins: Plugins,
-    environment: Environment,
-    topology: Topology,
-    /// False if the topology is assumed.
-    is_live: bool,
-    files: Files,
-    adapters: Adapters,
-}
-
-/// A plan, and how long its models took to read.
-pub struct Draft {
-    plan: Plan,
-    reading_time: Duration,
-}
-
 impl Control {
     /// Plans `config` and starts the host's threads. Nothing is loaded until [`Control::open`].
     pub fn new(
@@ -91,20 +70,11 @@ impl Control {
         handles: &mut Vec<JoinHandle<()>>,
     ) -> Result<(Arc<Self>, Draft)> {
         let is_live = setup.topology.is_none();
-        let limits = setup.limits.or_else(|| is_live.then(LimitsReader::live));
+        let limits = (setup.limits.clone()).or_else(|| is_live.then(LimitsReader::live));
         let (keeper, orders) = unbounded();
         let told = keeper.clone();
         let report = Arc::new(move || _ = told.send(Order::Replan));
-        let mut planner = Planner {
-            plugins: setup.plugins,
-            environment: setup
-                .environment
-                .map_or_else(Environment::from_process, Ok)?,
-            topology: setup.topology.unwrap_or_else(Topology::live),
-            is_live,
-            files: Files::default(),
-            adapters: Adapters::new(Policy::Defer(report)),
-        };
+        let mut planner = Planner::new(setup, Policy::Defer(report))?;
         if let Some(limits) = &limits {
             planner.topology.set_limits(&limits.read());
             planner.warn_of_a_narrow_mask(config, limits);
@@ -235,72 +205,5 @@ impl Control {
         workshop.planner.adapters.close();
         workshop.compiler.close();
         workshop.claims.release();
-    }
-}
-
-impl Planner {
-    /// Reads and plans `config` on the CPUs that loading may use.
-    fn draft(&mut self, config: &Config, reread: Reread, before: Option<&Plan>) -> Result<Draft> {
-        let start = Instant::now();
-        let mut environment = self.environment.clone();
-        if before.is_some() || config.models.is_empty() {
-            // A variable that named a model at the start is no mistake once that is unloaded, and
-            // a host that starts with none has yet to learn their names.
-            let names = config.models.keys();
-            let variables: Vec<String> = names.map(|n| Environment::model_variable(n)).collect();
-            (environment.model_cpus).retain(|variable, _| variables.contains(variable));
-        }
-        if matches!(reread, Reread::Changed) {
-            self.adapters.forget_failures();
-        }
-        // One model can come or go even while the others' demands cannot be met.
-        let reduced = before.filter(|plan| {
-            !matches!(reread, Reread::Changed)
-                && plan.solver.place(&self.topology.machine()).is_err()
-        });
-        let reduced = reduced.map(|plan| &plan.placement);
-        let plan = threads::on_cpus(&self.loading_cpus(config, before), || {
-            let (known, stamps) = self.files.survey(config, reread);
-            let plan = Plan::revised(
-                config,
-                &self.plugins,
-                &environment,
-                &self.topology,
-                (&known, &mut self.adapters),
-                reduced,
-            )?;
-            self.files.remember(&plan, stamps);
-            Ok(plan)
-        })?;
-        let reading_time = start.elapsed();
-        Ok(Draft { plan, reading_time })
-    }
-
-    /// OpenMP can bind the main thread before we start, and its mask then looks like the machine.
-    fn warn_of_a_narrow_mask(&self, config: &Config, limits: &LimitsReader) {
-        let (allowed, offered) = (self.topology.machine().allowed(), limits.without_mask());
-        let is_meant = config.cpus.is_some() || self.environment.cpus.is_some();
-        if !is_meant && allowed.len() * NARROW <= offered.len() {
-            tracing::warn!(
-                "the process's affinity mask allows only the CPUs {allowed} of {offered}. If that \
-                 is meant, say so with `cpus`; if a library bound the main thread, as OpenMP does \
-                 under OMP_PROC_BIND, start the host before it"
-            );
-        }
-    }
-
-    /// The best guess at `host_cpus` before the placement is known.
-    fn loading_cpus(&self, config: &Config, before: Option<&Plan>) -> CpuSet {
-        let limits = [
-            self.environment.cpus.as_ref().or(config.cpus.as_ref()),
-            config.host_cpus.as_ref(),
-            before.map(|plan| &plan.placement.host_cpus),
-        ];
-        let narrow = |cpus: CpuSet, limit: &CpuSet| match cpus.is_disjoint(limit) {
-            true => cpus,
-            false => &cpus & limit,
-        };
-        let allowed = self.topology.machine().allowed();
-        limits.into_iter().flatten().fold(allowed, narrow)
     }
 }
