@@ -1,7 +1,10 @@
 //! The library's main job, on the real devices: loading, checking inputs, and running.
 
-use coreloom::config::ModelConfig;
-use coreloom::{Config, DType, Detail, ErrorKind, Host, Model, Options, Tensor};
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use coreloom::config::{Batch, DeviceConfig, ModelConfig, Place, PoolConfig, RunOn, Traffic};
+use coreloom::{Config, DType, Detail, ErrorKind, Host, Model, Options, Priority, Tensor};
 use coreloom_graph::{GraphBuilder, dims};
 
 use crate::models::{self, noise};
@@ -107,6 +110,67 @@ fn an_input_that_is_also_an_output_is_no_longer_borrowed() {
 }
 
 #[test]
+fn devices_and_pools_can_be_added_in_code() {
+    let mut pool = PoolConfig::default();
+    pool.priority = Priority::Low;
+    let mut model = ModelConfig::from_bytes(models::adder());
+    model.run_on = Some(RunOn::Only("card".into()));
+    model.place = vec![Place::Pool("side".into())];
+    let config = Config::new()
+        .with_device("card", DeviceConfig::new("Simulated".parse().unwrap()))
+        .with_pool("side", pool)
+        .with_model("m", model);
+    let host = Host::new(config).unwrap();
+
+    let model = host.model("m").unwrap();
+    let outputs = model.run([("a", row(1.0)), ("b", row(1.0))]).unwrap();
+    assert_eq!(outputs.devices(), ["card"]);
+    let plan = host.plan().to_json();
+    assert_eq!(plan["models"]["m"]["pool"], "side");
+    assert_eq!(plan["pools"]["side"]["priority"], "Low");
+    let (side, mut numbers) = (host.pool("side").unwrap(), [9; 4]);
+    let number = |index, chunk: &mut [usize]| chunk.fill(index);
+    side.for_each_chunk(&mut numbers, 2, number).unwrap();
+    assert_eq!(numbers, [0, 0, 1, 1]);
+}
+
+#[test]
+fn numbers_set_in_code_have_the_limits_of_a_file() {
+    type Edit = fn(&mut ModelConfig);
+    let cases: [(&str, Edit); 7] = [
+        ("auto.stuck", |it| {
+            it.auto.get_or_insert_default().stuck = Duration::MAX
+        }),
+        ("auto.try_again", |it| {
+            it.auto.get_or_insert_default().try_again = Duration::ZERO
+        }),
+        ("auto.tolerance", |it| {
+            it.auto.get_or_insert_default().tolerance = f64::NAN
+        }),
+        ("batch.wait", |it| {
+            it.batch = Some(Batch::new(NonZeroUsize::MIN, Duration::MAX))
+        }),
+        ("deadline", |it| it.deadline = Some(Duration::ZERO)),
+        ("traffic", |it| {
+            it.traffic = Traffic::Poisson { per_second: 0.0 }
+        }),
+        ("traffic", |it| {
+            it.traffic = Traffic::Periodic {
+                every: Duration::ZERO,
+            }
+        }),
+    ];
+    for (field, edit) in cases {
+        let mut model = ModelConfig::from_bytes(models::adder());
+        model.run_on = Some(RunOn::Auto(Vec::new()));
+        edit(&mut model);
+        let error = Host::new(Config::new().with_model("m", model)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Config);
+        assert_mentions(&error.to_string(), &["model \"m\"", field]);
+    }
+}
+
+#[test]
 fn a_recording_has_each_step_and_warming_up_is_not_counted() {
     let folder = Folder::new();
     let mut config = ModelConfig::new(folder.write("encoder.onnx", models::encoder()));
@@ -142,7 +206,7 @@ fn a_host_can_be_dropped_after_a_run_that_never_ends() {
     let host = Host::from_file(folder.write("host.ron", config)).unwrap();
     let model = host.model("m").unwrap();
     let mut request = model.submit([("a", row(1.0)), ("b", row(1.0))]).unwrap();
-    assert!(!request.wait_timeout(std::time::Duration::from_millis(100)));
+    assert!(!request.wait_timeout(Duration::from_millis(100)));
     request.cancel();
     assert_eq!(request.wait().unwrap_err().kind(), ErrorKind::Cancelled);
     drop((model, host));

@@ -69,6 +69,13 @@ impl Config {
         self.pools.insert(name.into(), pool);
         self
     }
+
+    pub(crate) fn check_numbers(&self) -> Result<(), ConfigError> {
+        self.models.iter().try_for_each(|(name, model)| {
+            let fail = |fault| ConfigError::new(format!("model {name:?}: {fault}"));
+            model.check_numbers().map_err(fail)
+        })
+    }
 }
 
 /// One device: a driver, and the limits that the user puts on it.

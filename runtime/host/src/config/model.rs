@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::memory::InMemory;
 use super::{Place, PluginChoice, choice, values};
+use crate::report::milliseconds;
 
 /// One model. Only `path` is required.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -71,6 +72,31 @@ impl ModelConfig {
     /// `path`, if it is an `hf://` name.
     pub(crate) fn hub_name(&self) -> Option<&str> {
         self.path.to_str().filter(|path| path.starts_with("hf://"))
+    }
+
+    /// Holds numbers that were set in code to the limits that a file's are read under.
+    pub(super) fn check_numbers(&self) -> Result<(), String> {
+        let time = |time, least| values::time_from(milliseconds(time), least).err();
+        let positive = |it| time(it, values::LEAST_MS);
+        let auto = self.auto.unwrap_or_default();
+        let traffic = match self.traffic {
+            Traffic::Saturate => None,
+            Traffic::Poisson { per_second } => values::rate_from(per_second).err(),
+            Traffic::Periodic { every } => positive(every),
+        };
+        let faults = [
+            ("deadline", self.deadline.and_then(positive)),
+            ("batch.wait", self.batch.and_then(|it| time(it.wait, 0.0))),
+            ("auto.stuck", positive(auto.stuck)),
+            ("auto.try_again", positive(auto.try_again)),
+            (
+                "auto.tolerance",
+                values::tolerance_from(auto.tolerance).err(),
+            ),
+            ("traffic", traffic),
+        ];
+        let named = |(field, fault): (_, Option<_>)| Some(format!("`{field}`: {}", fault?));
+        faults.into_iter().find_map(named).map_or(Ok(()), Err)
     }
 }
 

@@ -75,46 +75,58 @@ impl<'de> Deserialize<'de> for ByteSize {
 /// A year: long enough for any deadline, and short enough to add to any clock.
 const MAX_MS: f64 = 365.0 * 24.0 * 3600.0 * 1000.0;
 
-fn ms_from<E: de::Error>(ms: f64, least: f64) -> Result<Duration, E> {
-    if (least..=MAX_MS).contains(&ms) {
-        return Ok(Duration::from_secs_f64(ms / 1000.0));
+/// The least of a time that cannot be none.
+pub const LEAST_MS: f64 = 0.001;
+
+pub fn time_from(ms: f64, least: f64) -> Result<Duration, String> {
+    match (least..=MAX_MS).contains(&ms) {
+        true => Ok(Duration::from_secs_f64(ms / 1000.0)),
+        false => Err(format!(
+            "{ms} is not a time from {least} milliseconds to a year"
+        )),
     }
-    Err(E::custom(format!(
-        "{ms} is not a time from {least} milliseconds to a year"
-    )))
+}
+
+pub fn rate_from(rate: f64) -> Result<f64, String> {
+    match (1e-6..=1e6).contains(&rate) {
+        true => Ok(rate),
+        false => Err(format!(
+            "{rate} is not a rate from 0.000001 to 1000000 requests a second"
+        )),
+    }
+}
+
+pub fn tolerance_from(share: f64) -> Result<f64, String> {
+    match share.is_finite() && share >= 0.0 {
+        true => Ok(share),
+        false => Err(format!(
+            "{share} is not a tolerance; write a number from 0 up, such as 0.001"
+        )),
+    }
 }
 
 pub fn ms<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    ms_from(f64::deserialize(deserializer)?, 0.0)
+    time_from(f64::deserialize(deserializer)?, 0.0).map_err(D::Error::custom)
 }
 
 pub fn positive_ms<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    ms_from(f64::deserialize(deserializer)?, 0.001)
+    time_from(f64::deserialize(deserializer)?, LEAST_MS).map_err(D::Error::custom)
 }
 
 pub fn optional_positive_ms<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Duration>, D::Error> {
     let ms = Option::<f64>::deserialize(deserializer)?;
-    ms.map(|ms| ms_from(ms, 0.001)).transpose()
+    let time = ms.map(|ms| time_from(ms, LEAST_MS)).transpose();
+    time.map_err(D::Error::custom)
 }
 
 pub fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-    match f64::deserialize(deserializer)? {
-        rate if (1e-6..=1e6).contains(&rate) => Ok(rate),
-        rate => Err(D::Error::custom(format!(
-            "{rate} is not a rate from 0.000001 to 1000000 requests a second"
-        ))),
-    }
+    rate_from(f64::deserialize(deserializer)?).map_err(D::Error::custom)
 }
 
 pub fn tolerance<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-    match f64::deserialize(deserializer)? {
-        share if share.is_finite() && share >= 0.0 => Ok(share),
-        share => Err(D::Error::custom(format!(
-            "{share} is not a tolerance; write a number from 0 up, such as 0.001"
-        ))),
-    }
+    tolerance_from(f64::deserialize(deserializer)?).map_err(D::Error::custom)
 }
 
 /// Reads a map, and refuses a name given twice, which would silently replace the first.

@@ -191,6 +191,7 @@ impl Plan {
         reduced: Option<&Placement>,
     ) -> Result<Self, ConfigError> {
         // Every mistake that the text alone shows comes before the first download.
+        config.check_numbers()?;
         let mut registry = Registry::new(config, plugins, environment)?;
         let mut solver = Solver::new(config, &mut registry, environment)?;
         let devices = devices::Devices::open(config, &mut registry, adapters)?;
