@@ -1,4 +1,4 @@
-//! A model's or a pool's standing with the workers, which lasts through reloads.
+//! A model's standing with the workers, which lasts through reloads.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use coreloom_abi::CpuId;
-use coreloom_topology::LimitsReader;
+use coreloom_topology::{LimitsReader, Topology};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::{Control, Workshop};
@@ -19,8 +19,7 @@ use crate::{Plan, Result};
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Fewer than these are no cause for a warning.
 const THROTTLED_PERIODS: u64 = 10;
-/// A placer that asks to be called sooner, or later, is called after this long.
-const LEAST_WAIT: Duration = Duration::from_millis(1);
+/// A placer that asks to be called later is called after this long.
 const MOST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub enum Order {
@@ -102,7 +101,7 @@ impl Keeper {
 
     fn next_question(&self) -> Option<Instant> {
         let wait = self.control.current().plan.placement.again_after?;
-        Some(Instant::now() + wait.clamp(LEAST_WAIT, MOST_WAIT))
+        Some(Instant::now() + wait.min(MOST_WAIT))
     }
 
     /// Takes the host's own threads to where they now belong.
@@ -134,22 +133,13 @@ impl Keeper {
         let control = self.control.clone();
         let workshop = &mut *lock(&control.workshop);
         let topology = &mut workshop.planner.topology;
-        let before = (
-            topology.allowed.clone(),
-            topology.quota_cpus,
-            topology.memory_limit_bytes,
-        );
+        let bounds = |it: &Topology| (it.allowed.clone(), it.quota_cpus, it.memory_limit_bytes);
+        let before = bounds(topology);
         topology.set_limits(&limits);
         if topology.allowed != before.0 {
             workshop.compiler.forget_engines();
         }
-        if before
-            != (
-                topology.allowed.clone(),
-                topology.quota_cpus,
-                topology.memory_limit_bytes,
-            )
-        {
+        if bounds(topology) != before {
             let cpus = topology
                 .allowed
                 .clone()

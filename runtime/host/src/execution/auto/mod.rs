@@ -251,7 +251,10 @@ impl Fleet {
     /// The flight on a route that is to answer `flight`.
     pub(super) fn attempt_for(&self, flight: &Flight) -> Option<Arc<Flight>> {
         let state = lock(&self.state);
-        let is_for_it = |it: &&Attempt| matches!(&it.purpose, Purpose::Request(own) if std::ptr::eq(&**own, flight));
+        let is_for_it = |it: &&Attempt| match &it.purpose {
+            Purpose::Request(own) => std::ptr::eq(&**own, flight),
+            Purpose::Check(_) => false,
+        };
         Some(state.attempts.iter().find(is_for_it)?.flight.clone())
     }
 
