@@ -30,6 +30,9 @@ pub struct Notes {
     pub halted_from: Option<usize>,
     /// These go on with one step after another.
     pub endless: BTreeSet<i64>,
+    /// The entry of an engine that does not return, and how many calls are in it now.
+    pub wedged: Option<Wedge>,
+    pub wedged_calls: usize,
     /// The tags of each request or batch that began.
     pub begun: Vec<Vec<i64>>,
     /// The tag and the thread's name of each block.
@@ -40,6 +43,13 @@ pub struct Notes {
     pub settings: Vec<(Setting, String)>,
     pub most_at_once: usize,
     at_once: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Wedge {
+    Compile,
+    Cancel,
+    Release,
 }
 
 static DESKS: Mutex<Vec<Arc<Desk>>> = Mutex::new(Vec::new());
@@ -67,6 +77,14 @@ impl Desk {
         let minute = Duration::from_secs(60);
         let waited = (self.changed).wait_timeout_while(self.notes(), minute, |notes| !done(notes));
         !waited.unwrap().1.timed_out()
+    }
+
+    fn pass(&self, entry: Wedge) {
+        if self.notes().wedged == Some(entry) {
+            self.change(|notes| notes.wedged_calls += 1);
+            self.wait_until(|notes| notes.wedged != Some(entry));
+            self.change(|notes| notes.wedged_calls -= 1);
+        }
     }
 
     fn block(&self, tag: i64) {
@@ -138,6 +156,7 @@ impl Compiled {
 
 impl Drop for Compiled {
     fn drop(&mut self) {
+        self.desk.pass(Wedge::Release);
         self.desk.change(|notes| notes.released += 1);
     }
 }
@@ -234,6 +253,7 @@ impl Request for Steps<'_> {
 impl EngineDevice for Mock<true> {
     fn compile(&self, model: OnnxModel, setting: &Setting) -> Result<Box<dyn Session>> {
         let compiled = Compiled::new(self, model)?;
+        compiled.desk.pass(Wedge::Compile);
         let stat = std::fs::read_to_string("/proc/thread-self/stat").unwrap_or_default();
         compiled
             .desk
@@ -264,6 +284,10 @@ impl Session for Compiled {
             0 => answer(),
             _ => drop(thread::spawn(answer)),
         }
+    }
+
+    fn cancel(&self, _: u64) {
+        self.desk.pass(Wedge::Cancel);
     }
 
     fn concurrency(&self) -> usize {

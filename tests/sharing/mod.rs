@@ -3,6 +3,7 @@
 
 mod batching;
 mod engines;
+mod hangs;
 mod loops;
 mod memory;
 mod mocks;

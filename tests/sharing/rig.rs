@@ -123,8 +123,13 @@ impl Rig {
 /// A failed test leaves no worker stuck.
 impl Drop for Rig {
     fn drop(&mut self) {
-        self.desk
-            .change(|notes| (notes.halted.clear(), notes.endless.clear()));
+        self.desk.change(|notes| {
+            (
+                notes.halted.clear(),
+                notes.endless.clear(),
+                notes.wedged.take(),
+            )
+        });
     }
 }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use coreloom_abi::{CpuId, CpuSet, options};
@@ -12,6 +11,7 @@ use coreloom_topology::{LimitsReader, Topology};
 use crate::config::{Environment, ModelConfig};
 use crate::control::{Control, Reread};
 use crate::plugins::Plugins;
+use crate::threads::Thread;
 use crate::{Config, Error, ErrorKind, MemoryUse, Model, Plan, Pool, Result};
 
 /// All that a host depends on besides its config.
@@ -49,7 +49,7 @@ pub struct Host(Arc<Owner>);
 
 struct Owner {
     control: Arc<Control>,
-    threads: Vec<JoinHandle<()>>,
+    threads: Vec<Thread>,
 }
 
 impl Host {
@@ -157,9 +157,7 @@ impl Drop for Owner {
         }
         self.control.end_threads();
         // A callback that held the last handle may have run on one of them.
-        let this = thread::current().id();
-        let others = threads.into_iter().filter(|it| it.thread().id() != this);
-        others.for_each(|thread| _ = thread.join());
+        threads.into_iter().for_each(Thread::join_or_leave);
         self.control.close();
     }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
 use std::time::Instant;
 
 use coreloom_abi::CpuSet;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
-use crate::{Result, threads};
+use crate::Result;
+use crate::threads::{self, Thread};
 
 /// What the timer rings. It does so on its own thread, so `ring` must be brief.
 pub trait Alarm: Send + Sync {
@@ -25,7 +25,7 @@ enum Order {
 }
 
 impl Timer {
-    pub fn start() -> Result<(Self, JoinHandle<()>)> {
+    pub fn start() -> Result<(Self, Thread)> {
         let (sender, orders) = unbounded();
         let thread = threads::spawn("coreloom-timer", move || serve(&orders))?;
         Ok((Self(sender), thread))

@@ -36,9 +36,7 @@ impl Control {
         reading_time: Option<Duration>,
     ) -> Result<()> {
         let before = self.current().plan.clone();
-        workshop
-            .claims
-            .hold(&[&plan.placement, &before.placement])?;
+        self.claims.hold(&[&plan.placement, &before.placement])?;
         // Weights are admitted under the new limit, and must not push requests out under the old.
         let limits = before.memory_bytes.zip(plan.memory_bytes);
         self.ledger.set_limit(limits.map(|(old, new)| old.max(new)));
@@ -47,7 +45,7 @@ impl Control {
         workshop.compiler.sweep();
         workshop.stations.retain(|_, it| it.strong_count() > 0);
         workshop.pools.retain(|_, it| it.strong_count() > 0);
-        workshop.claims.hold(&[&self.current().plan.placement])?;
+        self.claims.hold(&[&self.current().plan.placement])?;
         applied
     }
 

@@ -20,18 +20,19 @@ struct Claim {
     cpus: CpuSet,
 }
 
-/// One host's part in the list. A host on an assumed machine has none.
-pub struct Claims(Option<u64>);
+/// One host's part in the list. A host on an assumed machine has none, nor has one that has ended.
+pub struct Claims(Mutex<Option<u64>>);
 
 impl Claims {
     pub fn new(is_live: bool) -> Self {
         static LAST: AtomicU64 = AtomicU64::new(0);
-        Self(is_live.then(|| LAST.fetch_add(1, Relaxed)))
+        Self(Mutex::new(is_live.then(|| LAST.fetch_add(1, Relaxed))))
     }
 
     /// Holds what all of `placements` hold, in place of what it held.
     pub fn hold(&self, placements: &[&Placement]) -> Result<()> {
-        let Some(host) = self.0 else { return Ok(()) };
+        let number = lock(&self.0);
+        let Some(host) = *number else { return Ok(()) };
         let mut wanted = Vec::new();
         for placement in placements {
             let models = placement.models.iter().map(|it| ("model", it));
@@ -62,8 +63,10 @@ impl Claims {
         Ok(())
     }
 
+    /// For good, even if a change that is under way goes on.
     pub fn release(&self) {
-        lock(&HELD).retain(|claim| Some(claim.host) != self.0);
+        let host = lock(&self.0).take();
+        lock(&HELD).retain(|claim| Some(claim.host) != host);
     }
 }
 

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use coreloom_abi::CpuId;
@@ -12,7 +11,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::{Control, Workshop};
 use crate::placement::{Moment, Placement};
-use crate::threads::{self, lock};
+use crate::threads::{self, Thread, lock};
 use crate::{Plan, Result};
 
 /// How often the limits are read.
@@ -50,7 +49,7 @@ pub fn start(
     control: Arc<Control>,
     limits: Option<LimitsReader>,
     orders: Receiver<Order>,
-) -> Result<JoinHandle<()>> {
+) -> Result<Thread> {
     let keeper = Keeper {
         control,
         throttled: limits.as_ref().map(LimitsReader::throttled_periods),

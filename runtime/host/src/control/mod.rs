@@ -15,7 +15,6 @@ mod yard;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use coreloom_abi::CpuId;
@@ -27,7 +26,7 @@ use crate::execution::{Compiler, Ledger};
 use crate::loops::LoopPlace;
 use crate::plan::Policy;
 use crate::serving::Station;
-use crate::threads::{self, lock};
+use crate::threads::{self, Thread, lock};
 use crate::timer::Timer;
 use crate::{Config, Plan, Result, Setup};
 use claims::Claims;
@@ -40,6 +39,7 @@ pub struct Control {
     pub ledger: Arc<Ledger>,
     timer: Timer,
     keeper: Sender<Order>,
+    claims: Claims,
     current: RwLock<Arc<Current>>,
     /// Held for the whole of a change.
     workshop: Mutex<Workshop>,
@@ -56,7 +56,6 @@ pub struct Current {
 struct Workshop {
     planner: Planner,
     compiler: Compiler,
-    claims: Claims,
     /// Unloaded ones too, for as long as a handle or a request keeps them.
     stations: BTreeMap<String, Weak<Station>>,
     pools: BTreeMap<String, Weak<LoopPlace>>,
@@ -67,7 +66,7 @@ impl Control {
     pub fn new(
         config: &Config,
         setup: Setup,
-        handles: &mut Vec<JoinHandle<()>>,
+        handles: &mut Vec<Thread>,
     ) -> Result<(Arc<Self>, Draft)> {
         let is_live = setup.topology.is_none();
         let limits = (setup.limits.clone()).or_else(|| is_live.then(LimitsReader::live));
@@ -101,9 +100,9 @@ impl Control {
         };
         Self {
             pool: Pool::new(planner.topology.machine()),
+            claims: Claims::new(planner.is_live),
             workshop: Mutex::new(Workshop {
                 compiler: Compiler::new(ledger.clone(), timer.clone()),
-                claims: Claims::new(planner.is_live),
                 planner,
                 stations: BTreeMap::new(),
                 pools: BTreeMap::new(),
@@ -196,14 +195,15 @@ impl Control {
 
     /// Cancels what is left, frees the models, and gives up the host's cores.
     pub fn close(&self) {
-        // The keeper's own thread may be the one that drops the host, in the middle of a change.
-        let Ok(mut workshop) = self.workshop.try_lock() else {
-            return self.current().stations.values().for_each(Station::close);
-        };
-        let stations = workshop.stations.values().filter_map(Weak::upgrade);
-        stations.for_each(|station| station.close());
-        workshop.planner.adapters.close();
-        workshop.compiler.close();
-        workshop.claims.release();
+        if let Ok(mut workshop) = self.workshop.try_lock() {
+            let stations = workshop.stations.values().filter_map(Weak::upgrade);
+            stations.for_each(|station| station.close());
+            workshop.planner.adapters.close();
+            workshop.compiler.close();
+        } else {
+            // The keeper is in the middle of a change: left behind there, or dropping the host.
+            self.current().stations.values().for_each(Station::close);
+        }
+        self.claims.release();
     }
 }

@@ -11,13 +11,12 @@ use coreloom_abi::{CpuSet, Priority};
 use coreloom_pool::os;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 
-use crate::{Error, ErrorKind, Result, threads};
+use crate::threads::{self, CLOSING};
+use crate::{Error, ErrorKind, Result};
 
 /// So many idle threads stay. More end when they have had nothing to do for [`LINGER`].
 const STANDING: usize = 2;
 const LINGER: Duration = Duration::from_secs(5);
-/// An engine that takes longer to end is left behind.
-const CLOSING: Duration = Duration::from_secs(1);
 
 type Task = Box<dyn FnOnce() + Send>;
 

@@ -13,17 +13,34 @@ use super::compiled::Form;
 use super::door::Door;
 use super::flight::Leg;
 use super::gate::{Gate, RunKey, Waiter};
+use crate::threads;
 
 /// A session, and where its runs wait until they may start.
 pub struct Engine {
     session: Session,
     door: Arc<Door>,
     pub(super) gate: Arc<Gate>,
+    /// After `session`, so that it has the last clone.
+    _release: Release,
+}
+
+/// Drops a session on another thread, since the release of a hung driver may never return.
+struct Release(Option<Session>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        let session = self.0.take();
+        // Not on the door's threads, which more urgent work may starve while this one waits.
+        if let Ok(thread) = threads::spawn("coreloom-engine", move || drop(session)) {
+            thread.join_or_leave();
+        }
+    }
 }
 
 impl Engine {
     pub fn new(session: Session, door: Arc<Door>, gate: Arc<Gate>) -> Self {
         Self {
+            _release: Release(Some(session.clone())),
             session,
             door,
             gate,
@@ -49,9 +66,12 @@ impl Engine {
     }
 
     pub fn cancel(&self, key: RunKey) {
-        match self.gate.withdraw(key) {
-            Some(leg) => leg.end(Err(cancelled()), None),
-            None => self.session.cancel(key.id),
+        if let Some(leg) = self.gate.withdraw(key) {
+            leg.end(Err(cancelled()), None);
+        } else if self.gate.is_running(key) {
+            // A hung driver may never return from this either.
+            let session = self.session.clone();
+            self.door.send(move || session.cancel(key.id));
         }
     }
 }

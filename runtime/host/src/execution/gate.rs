@@ -83,6 +83,12 @@ impl Gate {
         self.change(|state| Some(state.waiting.remove(&key)?.leg))
     }
 
+    /// Whether a run has started and not ended.
+    pub(super) fn is_running(&self, key: RunKey) -> bool {
+        let state = lock(&self.state);
+        state.started.iter().any(|it| it.key == key && it.has_place)
+    }
+
     /// Passes on the place of a run that has ended. Its claim lasts through `move_on`, so that
     /// nothing less urgent slips in before its next partition, or its model's next request.
     pub(super) fn leave(self: &Arc<Self>, key: RunKey, move_on: impl FnOnce()) {

@@ -5,18 +5,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use coreloom_abi::import::Instance;
 use coreloom_abi::{Adapter, Error, Result};
 use crossbeam_channel::{Receiver, bounded};
 
 use crate::config::{Config, PluginChoice};
-use crate::threads::{self, lock};
+use crate::threads::{self, CLOSING, lock};
 use crate::timer::Alarm;
-
-/// A driver that takes longer than this to finish opening is left behind.
-const CLOSING: Duration = Duration::from_secs(1);
 
 /// Told when a scout that was sent has its finding.
 type Report = Arc<dyn Fn() + Send + Sync>;
