@@ -149,14 +149,15 @@ impl Python {
 
     /// A program of the environment, such as `python` or `ruff`.
     pub fn program(&self, name: &str) -> Command {
-        Command::new(self.root.join("bin").join(name))
+        let mut command = Command::new(self.root.join("bin").join(name));
+        command.env("ORT_DISABLE_TELEMETRY", "1");
+        command
     }
 
     /// Python on `xtask/python/NAME.py`.
     pub fn script(&self, name: &str) -> Command {
         let mut command = self.program("python");
         command.arg(repository().join(format!("xtask/python/{name}.py")));
-        command.env("ORT_DISABLE_TELEMETRY", "1");
         // NumPy's BLAS would start a spinning thread for each core.
         command.env("OPENBLAS_NUM_THREADS", "1");
         command

@@ -5,12 +5,12 @@
 
 #![forbid(unsafe_code)]
 
-pub mod assets;
+mod assets;
 mod clients;
 mod compare;
 mod conformance;
 mod dist;
-pub mod engines;
+mod engines;
 mod fuzz;
 mod gpu;
 mod header;
@@ -18,7 +18,8 @@ mod lint_python;
 mod memcheck;
 mod neon;
 mod predictions;
-pub mod process;
+mod process;
+mod rounds;
 mod schema;
 mod setup;
 mod simulate;

@@ -23,9 +23,7 @@ pub fn test(args: Args) -> Result<()> {
     let python = installed("dev", folder.path())?;
     python.install(&[assets::PEERS, &[PYTEST]].concat(), &["--no-compile"])?;
     let mut pytest = python.program("pytest");
-    pytest
-        .current_dir(package())
-        .env("ORT_DISABLE_TELEMETRY", "1");
+    pytest.current_dir(package());
     process::run(pytest.args(["-p", "no:cacheprovider"]).args(args.pytest))
 }
 

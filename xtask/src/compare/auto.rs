@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::rounds::{alternate, median, ratios};
 use super::{Args, Row, load};
 use crate::engines::{Engines, MODEL, Setup};
+use crate::rounds::{alternate, median, ratios};
 use crate::{dist, process};
 
 /// The first answer under `Auto` may take so many times that of `cpu` alone.

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::rounds::{alternate, median, ratios};
 use super::{Args, Row};
 use crate::engines::{Effort, Engines, Library, MODEL, Peer, Setup, Shape};
+use crate::rounds::{alternate, median, ratios};
 
 pub const ROWS: &[&str] = &[
     "resnet50",

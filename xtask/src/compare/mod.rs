@@ -6,7 +6,6 @@ mod auto;
 mod contest;
 mod load;
 mod overhead;
-pub mod rounds;
 mod scaling;
 mod serving;
 pub mod solo;

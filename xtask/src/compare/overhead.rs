@@ -7,10 +7,10 @@ use anyhow::{Result, anyhow};
 use serde_json::Value;
 
 use super::Args;
-use super::rounds::{alternate, geometric_mean, median, ratios};
 use crate::engines::Engines;
-use crate::engines::child::Child;
+use crate::engines::child::{Child, with_mask};
 use crate::process;
+use crate::rounds::{alternate, geometric_mean, median, ratios};
 
 /// Each row's name and value.
 type Figures = Vec<(String, f64)>;
@@ -121,11 +121,6 @@ fn build() -> Result<PathBuf> {
 }
 
 fn measure(command: &mut Command, cpus: &[usize]) -> Result<Figures> {
-    // A process inherits the mask of the thread that starts it.
-    let run = || {
-        affinity::set_thread_affinity(cpus).map_err(|error| anyhow!("{error}"))?;
-        process::output(command)
-    };
-    let output = std::thread::scope(|scope| scope.spawn(run).join().expect("no panic"))?;
+    let output = with_mask(cpus, || process::output(command))?;
     Ok(serde_json::from_str(&output)?)
 }

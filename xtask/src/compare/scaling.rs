@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 
-use super::rounds::{alternate, median, ratios};
 use super::{Args, Row, load};
 use crate::engines::{Effort, Engines, MODEL, Shape};
+use crate::rounds::{alternate, median, ratios};
 
 const BATCHES: [usize; 4] = [1, 2, 5, 10];
 const LENGTHS: [usize; 4] = [51, 128, 256, 512];
 
-/// One size of a request: how many rows or tokens, and in proportion to what its arithmetic is.
+/// One size of a request: how many rows or tokens, and a number in proportion to its arithmetic.
 struct Size {
     count: usize,
     shape: Shape,
@@ -19,12 +19,17 @@ struct Size {
 pub fn run(args: &Args, engines: &Engines) -> Result<()> {
     for cpus in args.machines(false)? {
         for row in args.rows(&["resnet50", "minilm:128"])? {
+            let table = |unit, sizes: &[Size]| {
+                let (model, cores) = (&row.model, cpus.len());
+                println!("\nGrowth of {model} with its {unit}, on {cores} cores");
+                measure(args, engines, &row, &cpus, sizes).map(|it| print(unit, sizes, &it))
+            };
             let by_batch = BATCHES.map(|count| Size {
                 count,
                 shape: row.shape(count),
                 arithmetic: count,
             });
-            table(args, engines, &row, &cpus, "batch", &by_batch)?;
+            table("batch", &by_batch)?;
             let width = match row.model.as_str() {
                 "minilm" | "minilm-int8" => 384,
                 "bert-base" => 768,
@@ -36,20 +41,26 @@ pub fn run(args: &Args, engines: &Engines) -> Result<()> {
                 shape: Shape::new(1, count),
                 arithmetic: count * (6 * width + count),
             });
-            table(args, engines, &row, &cpus, "tokens", &by_length)?;
+            table("tokens", &by_length)?;
         }
     }
     Ok(())
 }
 
-fn table(
+/// What one engine took for each size.
+struct Growth {
+    /// In each round.
+    ms: Vec<Vec<f64>>,
+    peak_mib: Vec<f64>,
+}
+
+fn measure(
     args: &Args,
     engines: &Engines,
     row: &Row,
     cpus: &[usize],
-    unit: &str,
     sizes: &[Size],
-) -> Result<()> {
+) -> Result<Vec<Growth>> {
     let inputs = sizes
         .iter()
         .map(|size| engines.tensors.inputs(&row.path, size.shape));
@@ -75,12 +86,14 @@ fn table(
             &running[engine].time(MODEL, &inputs[size].file, effort)?[0],
         ))
     })?;
+    let each_engine = times.chunks(sizes.len()).zip(peaks.chunks(sizes.len()));
+    Ok(Vec::from_iter(each_engine.map(|(ms, peak_mib)| Growth {
+        ms: ms.into(),
+        peak_mib: peak_mib.into(),
+    })))
+}
 
-    println!(
-        "\nGrowth of {} with its {unit}, on {} cores",
-        row.model,
-        cpus.len()
-    );
+fn print(unit: &str, sizes: &[Size], growths: &[Growth]) {
     println!(
         "Time keeps to the arithmetic at 1 or less, and memory to the tensors while its column is level."
     );
@@ -94,26 +107,18 @@ fn table(
         titles.map(|title| format!("{title:>30}")).concat()
     );
     println!("{unit:6}{}", "  coreloom       ORT  OpenVINO".repeat(3));
+    let cells = |cell: &dyn Fn(&Growth) -> f64| {
+        String::from_iter(growths.iter().map(|it| format!("{:10.2}", cell(it))))
+    };
     for (step, size) in sizes.iter().enumerate() {
-        let cells = |cell: &dyn Fn(usize) -> f64| -> String {
-            let firsts = (0..running.len()).map(|engine| engine * sizes.len());
-            firsts
-                .map(|first| format!("{:10.2}", cell(first)))
-                .collect()
-        };
-        print!(
-            "{:6}{}",
-            size.count,
-            cells(&|first| median(&times[first + step]))
-        );
+        print!("{:6}{}", size.count, cells(&|it| median(&it.ms[step])));
         if step > 0 {
             let work = size.arithmetic as f64 / sizes[0].arithmetic as f64;
             let added = (size.count - sizes[0].count) as f64;
-            let time = cells(&|first| median(&ratios(&times[first + step], &times[first])) / work);
-            let memory = cells(&|first| (peaks[first + step] - peaks[first]) / added);
+            let time = cells(&|it| median(&ratios(&it.ms[step], &it.ms[0])) / work);
+            let memory = cells(&|it| (it.peak_mib[step] - it.peak_mib[0]) / added);
             print!("{time}{memory}");
         }
         println!();
     }
-    Ok(())
 }

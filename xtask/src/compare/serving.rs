@@ -9,11 +9,11 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::rounds::{alternate, median, quantile};
 use super::{Args, Row};
 use crate::engines::child::{self, Child};
 use crate::engines::{Effort, Engine, Engines, MODEL, Setup};
 use crate::process;
+use crate::rounds::{alternate, median, quantile};
 
 const PROTOCOLS: [&str; 2] = ["HTTP", "gRPC"];
 /// Short turns, because the difference is much smaller than the machine's drift.
@@ -73,7 +73,8 @@ struct Job {
 struct Round {
     /// In process, just before and after the flood.
     capacity: f64,
-    offered: f64,
+    /// Answered or refused.
+    ended: f64,
     goodput: f64,
     resident_mib: f64,
     urgent_alone: Vec<f64>,
@@ -151,7 +152,7 @@ impl Bench<'_> {
             let in_time = ends.iter().filter(|(second, _)| *second <= TURN_SECONDS);
             Ok(Round {
                 capacity,
-                offered: in_time.clone().count() as f64 / TURN_SECONDS,
+                ended: in_time.clone().count() as f64 / TURN_SECONDS,
                 goodput: in_time.filter(|(_, is_answered)| *is_answered).count() as f64
                     / TURN_SECONDS,
                 resident_mib: child::resident_mib(server.process.id())?,
@@ -198,7 +199,7 @@ fn print_overload(rounds: &[Vec<Round>]) {
         median(&each(at, |it| it.capacity))
     });
     line("answered or refused, a second", "", &|at| {
-        median(&each(at, |it| it.offered))
+        median(&each(at, |it| it.ended))
     });
     line("goodput over capacity", "at least 0.9", &|at| {
         median(&each(at, |it| it.goodput / it.capacity))

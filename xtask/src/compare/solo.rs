@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::rounds::{alternate, geometric_mean, median, quantile, ratios};
 use super::{Args, Row};
 use crate::engines::{Effort, Engine, Engines, Inputs, Library, MODEL, Peer, Setup};
+use crate::rounds::{alternate, geometric_mean, median, quantile, ratios};
 
 pub const LATENCY_ROWS: &[&str] = &[
     "resnet50",

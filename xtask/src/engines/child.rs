@@ -20,14 +20,8 @@ impl Child {
     /// Starts `command` with the mask `cpus`, and waits for its greeting.
     pub fn start(name: &str, mut command: Command, cpus: &[usize]) -> Result<Self> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
-        // A process inherits the mask of the thread that starts it.
-        let start = || {
-            affinity::set_thread_affinity(cpus).map_err(|error| anyhow!("{error}"))?;
-            command
-                .spawn()
-                .with_context(|| format!("cannot start {name}"))
-        };
-        let mut process = thread::scope(|scope| scope.spawn(start).join().expect("no panic"))?;
+        let spawn = || (command.spawn()).with_context(|| format!("cannot start {name}"));
+        let mut process = with_mask(cpus, spawn)?;
         let mut child = Self {
             name: name.into(),
             requests: process.stdin.take().expect("it is piped"),
@@ -113,6 +107,15 @@ impl Drop for Child {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
+}
+
+/// Calls `start` on a thread that has the mask `cpus`, which the processes that it starts inherit.
+pub fn with_mask<T: Send>(cpus: &[usize], start: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let confined = || {
+        affinity::set_thread_affinity(cpus).map_err(|error| anyhow!("{error}"))?;
+        start()
+    };
+    thread::scope(|scope| scope.spawn(confined).join().expect("no panic"))
 }
 
 pub fn allowed_cpus() -> Result<Vec<usize>> {

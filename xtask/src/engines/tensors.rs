@@ -18,7 +18,7 @@ pub struct Shape {
     /// For every other open dimension, but the sides of an image, which are 224.
     pub tokens: usize,
     /// Whether attention masks hide the end of each row, a different length in each.
-    pub padded: bool,
+    padded: bool,
 }
 
 impl Shape {
@@ -28,6 +28,10 @@ impl Shape {
             tokens,
             padded: false,
         }
+    }
+
+    pub fn padded(self, padded: bool) -> Self {
+        Self { padded, ..self }
     }
 }
 

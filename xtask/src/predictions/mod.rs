@@ -15,8 +15,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::compare::rounds::{median, ratios};
 use crate::process;
+use crate::rounds::{median, ratios};
 use cases::{Case, WATCHED};
 
 /// How far a prediction may be from the measurement, as a share of that.

@@ -1,7 +1,7 @@
 //! Whether predictions put configs in the order that measurements do.
 
 use super::Outcome;
-use crate::compare::rounds::{median, ratios};
+use crate::rounds::{median, ratios};
 
 /// One config is clearly slower than another if it is in every round, and by this much in the
 /// median round.

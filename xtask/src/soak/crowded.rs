@@ -7,7 +7,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::compare::rounds::{alternate, median, ratios};
+use crate::rounds::{alternate, median, ratios};
 use crate::{assets, engines, process};
 
 /// Of what the CPU time at hand could give.

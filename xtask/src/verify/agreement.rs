@@ -26,11 +26,22 @@ const IMAGES: &[(usize, usize, bool)] = &[(1, 0, false), (2, 0, false), (5, 0, f
 
 pub fn check(verifier: &Verifier) {
     for name in REFERENCE_MODELS {
-        verifier.check(&format!("agreement of {name}"), || agree(verifier, name));
+        verifier.check(&format!("agreement of {name}"), || {
+            at_every_size(verifier, name)
+        });
     }
 }
 
-fn agree(verifier: &Verifier, name: &str) -> Result<String> {
+/// The distance of the answer under `config` from ONNX Runtime's, which must be small.
+pub fn agree(verifier: &Verifier, config: &Path, model: &Path, inputs: &Path) -> Result<String> {
+    let ours = verifier.our_answer(config, inputs)?;
+    let theirs = verifier.their_answer(model, inputs)?;
+    let error = verifier.engines.tensors.distance(&ours, &theirs)?;
+    ensure!(error <= TOLERANCE, "the error is {error:.2e}");
+    Ok(format!("{error:.1e}"))
+}
+
+fn at_every_size(verifier: &Verifier, name: &str) -> Result<String> {
     let model = assets::model(name)?;
     let only_cpu = format!(r#"models: {{"model": (path: {model:?}, run_on: Only("cpu"))}}"#);
     let config = verifier.config(&only_cpu)?;
@@ -38,11 +49,7 @@ fn agree(verifier: &Verifier, name: &str) -> Result<String> {
     let tensors = &verifier.engines.tensors;
     let mut errors = Vec::new();
     for &(batch, tokens, padded) in if is_text { TEXTS } else { IMAGES } {
-        let shape = Shape {
-            batch,
-            tokens,
-            padded,
-        };
+        let shape = Shape::new(batch, tokens).padded(padded);
         let inputs = tensors.inputs(&model, shape)?.file;
         let ours = verifier.our_answer(&config, &inputs)?;
         let theirs = verifier.their_answer(&model, &inputs)?;

@@ -1,17 +1,13 @@
 //! ResNet-50 split across devices, and real models on the two engines.
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::path::PathBuf;
-use std::process::Stdio;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::Verifier;
-use super::agreement::TOLERANCE;
-use super::files::agree;
+use super::agreement::{TOLERANCE, agree};
+use super::sightings::Sightings;
 use crate::engines::Shape;
 use crate::{assets, process};
 
@@ -125,29 +121,11 @@ fn apart(verifier: &Verifier, host: usize, others: &[usize]) -> Result<String> {
     let list: Vec<_> = others.iter().map(usize::to_string).collect();
     let device = with_onnxruntime("", &format!("cpus: {:?}", list.join(",")))?;
     let fields = format!(r#"host_cpus: "{host}", {device}"#);
-    let mut bench = verifier.coreloom(
-        "bench",
-        &config(verifier, "resnet18", &fields, ON_ONNXRUNTIME)?,
-    );
-    let mut bench = bench
-        .args(["--seconds", "3"])
-        .stdout(Stdio::null())
-        .spawn()?;
-    let mut sightings = BTreeMap::<usize, usize>::new();
-    while bench.try_wait()?.is_none() {
-        for thread in fs::read_dir(format!("/proc/{}/task", bench.id()))
-            .into_iter()
-            .flatten()
-        {
-            if let Some(cpu) = super::scheduling::running_on(&thread?.path()) {
-                *sightings.entry(cpu).or_default() += 1;
-            }
-        }
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    ensure!(bench.wait()?.success(), "bench failed");
-    let seen = |cpu| sightings.get(cpu).copied().unwrap_or(0);
-    let is_apart = others.iter().all(|cpu| seen(cpu) > 3 * seen(&host));
-    ensure!(is_apart, "threads were seen running on {sightings:?}");
-    Ok(format!("sightings by CPU {sightings:?}"))
+    let config = config(verifier, "resnet18", &fields, ON_ONNXRUNTIME)?;
+    let (sightings, _) = Sightings::of(verifier.coreloom("bench", &config).arg("--seconds=3"))?;
+    let on_host = sightings.on(host);
+    let on_others = Vec::from_iter(others.iter().map(|&cpu| sightings.on(cpu)));
+    let seen = format!("{on_host} sightings on the host's CPU, {on_others:?} on the others");
+    ensure!(on_others.iter().all(|&count| count > 3 * on_host), seen);
+    Ok(seen)
 }

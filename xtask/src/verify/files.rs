@@ -1,13 +1,12 @@
 //! Files that people really have run on the default devices, and give ONNX Runtime's answers.
 
 use std::fs;
-use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Verifier;
-use super::agreement::TOLERANCE;
+use super::agreement::agree;
 use crate::assets;
 use crate::engines::Shape;
 use crate::engines::child::{Child, allowed_cpus};
@@ -37,15 +36,6 @@ pub fn check(verifier: &Verifier) {
 fn make(request: &Value) -> Result<Value> {
     let script = assets::peers()?.script("unusual_models");
     Child::start("Python", script, &allowed_cpus()?)?.ask(request)
-}
-
-/// The distance of the answer under `config` from ONNX Runtime's, which must be small.
-pub fn agree(verifier: &Verifier, config: &Path, model: &Path, inputs: &Path) -> Result<String> {
-    let ours = verifier.our_answer(config, inputs)?;
-    let theirs = verifier.their_answer(model, inputs)?;
-    let error = verifier.engines.tensors.distance(&ours, &theirs)?;
-    ensure!(error <= TOLERANCE, "the error is {error:.2e}");
-    Ok(format!("{error:.1e}"))
 }
 
 /// As published, every class gets the same score, so it is also run with random weights.

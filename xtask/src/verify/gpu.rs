@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::Verifier;
-use super::agreement::TOLERANCE;
+use super::agreement::agree;
 use crate::engines::Shape;
 use crate::{assets, gpu, process};
 
@@ -31,7 +31,7 @@ const SIZES: [(usize, usize); 2] = [(1, 16), (2, 37)];
 pub fn check(verifier: &Verifier) {
     for &(name, heavy) in MODELS {
         verifier.check(&format!("gpu: {name}"), || {
-            with_adapter(verifier, || agree(verifier, name, heavy))
+            with_adapter(verifier, || runs_whole(verifier, name, heavy))
         });
     }
     verifier.check("gpu: Auto", || with_adapter(verifier, || switch(verifier)));
@@ -58,7 +58,7 @@ fn ask(verifier: &Verifier, subcommand: &str, config: &Path, args: &[&str]) -> R
 }
 
 /// The CPU is on offer, so that a node which the GPU stopped taking would show as a partition.
-fn agree(verifier: &Verifier, name: &str, heavy: &[(&str, u64)]) -> Result<String> {
+fn runs_whole(verifier: &Verifier, name: &str, heavy: &[(&str, u64)]) -> Result<String> {
     let model = assets::model(name)?;
     let config = config(verifier, &model, r#"Partition(["gpu", "cpu"])"#)?;
     let partitions = ask(verifier, "plan", &config, &[])?["partitions"].take();
@@ -71,24 +71,9 @@ fn agree(verifier: &Verifier, name: &str, heavy: &[(&str, u64)]) -> Result<Strin
 
     let (tensors, mut errors) = (&verifier.engines.tensors, Vec::new());
     for (batch, tokens) in SIZES {
-        let padded = batch > 1;
-        let inputs = tensors
-            .inputs(
-                &model,
-                Shape {
-                    batch,
-                    tokens,
-                    padded,
-                },
-            )?
-            .file;
-        let ours = verifier.our_answer(&config, &inputs)?;
-        let error = tensors.distance(&ours, &verifier.their_answer(&model, &inputs)?)?;
-        ensure!(
-            error <= TOLERANCE,
-            "the error is {error:.2e} at batch {batch}"
-        );
-        errors.push(format!("{error:.1e}"));
+        let inputs = tensors.inputs(&model, Shape::new(batch, tokens).padded(batch > 1))?;
+        let error = agree(verifier, &config, &model, &inputs.file);
+        errors.push(error.with_context(|| format!("at batch {batch}"))?);
     }
     Ok(format!(
         "one partition, with {heavy:?}; errors {}",

@@ -1,6 +1,6 @@
 //! Each way to install, followed outside the checkout, gives ONNX Runtime's answer for ResNet-50.
 //!
-//! Cargo takes the repository's last commit. All builds use the workspace's target folder, so that
+//! Cargo and pip take the repository's last commit. All builds use the workspace's target folder, so that
 //! no dependency is compiled twice.
 
 use std::fs;
@@ -8,13 +8,15 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::Verifier;
 use super::agreement::TOLERANCE;
+use super::manual::{self, INSTALLING, block};
+use crate::assets::{self, Python};
 use crate::engines::Shape;
 use crate::process::{self, repository};
-use crate::{assets, dist, wheel};
+use crate::{dist, wheel};
 
 /// What stands for the repository in the manual.
 const URL: &str = "REPOSITORY";
@@ -22,9 +24,10 @@ const NOT_OF_THE_LIBRARY: [&str; 6] = ["anyhow", "axum", "clap", "tokio", "tonic
 
 pub fn check(verifier: &Verifier) {
     type Check = fn(&Verifier, &Path) -> Result<String>;
-    let checks: [(&str, Check); 4] = [
+    let checks: [(&str, Check); 5] = [
         ("install dist", unpacked),
         ("install wheel", wheel),
+        ("install pip", pip),
         ("install library", library),
         ("install command", command),
     ];
@@ -37,14 +40,17 @@ fn url() -> String {
     format!("file://{}", repository().display())
 }
 
-fn cargo_in(folder: &Path) -> Result<Command> {
-    let mut cargo = process::cargo();
-    cargo
-        .current_dir(folder)
-        .env("CARGO_TARGET_DIR", process::target_folder()?);
+/// Has the Cargo that `command` is, or starts, work in `folder`.
+fn building_in(folder: &Path, mut command: Command) -> Result<Command> {
+    command.current_dir(folder);
+    command.env("CARGO_TARGET_DIR", process::target_folder()?);
     // As in the workspace.
-    cargo.env("CARGO_PROFILE_DEV_DEBUG", "false");
-    Ok(cargo)
+    command.env("CARGO_PROFILE_DEV_DEBUG", "false");
+    Ok(command)
+}
+
+fn cargo_in(folder: &Path) -> Result<Command> {
+    building_in(folder, process::cargo())
 }
 
 /// `run` gets the model, a file of inputs, and the file for the outputs.
@@ -79,9 +85,9 @@ fn command_agrees(verifier: &Verifier, program: &Path) -> Result<String> {
 }
 
 fn command(verifier: &Verifier, folder: &Path) -> Result<String> {
-    let mut install = cargo_in(folder)?;
-    install.args(["install", "--locked", "--git", &url(), "coreloom"]);
-    process::run(install.args(["--root", "."]))?;
+    let line = manual::command(INSTALLING, "cargo install ")?.replace(URL, &url());
+    let mut install = building_in(folder, manual::shell(&line))?;
+    process::run(install.env("CARGO_INSTALL_ROOT", folder))?;
     command_agrees(verifier, &folder.join("bin/coreloom"))
 }
 
@@ -134,11 +140,22 @@ fn unpacked(verifier: &Verifier, folder: &Path) -> Result<String> {
 }
 
 fn wheel(verifier: &Verifier, folder: &Path) -> Result<String> {
+    package_agrees(verifier, &wheel::installed("release", folder)?, folder)
+}
+
+fn pip(verifier: &Verifier, folder: &Path) -> Result<String> {
+    let python = Python::venv(folder.join("venv"))?;
+    let line = manual::command(INSTALLING, "pip install ")?.replace(URL, &url());
+    let install = manual::shell(&format!(". venv/bin/activate && {line} --quiet"));
+    process::run(&mut building_in(folder, install)?)?;
+    package_agrees(verifier, &python, folder)
+}
+
+fn package_agrees(verifier: &Verifier, python: &Python, folder: &Path) -> Result<String> {
     const SOURCE: &str = "
 import sys, coreloom, numpy
 model, inputs, outputs = sys.argv[1:]
 numpy.savez(outputs, **coreloom.load(model).run(numpy.load(inputs)))";
-    let python = wheel::installed("release", folder)?;
     agrees(verifier, |model, inputs, outputs| {
         let mut run = python.program("python");
         run.current_dir(folder).args(["-c", SOURCE]);
@@ -146,22 +163,12 @@ numpy.savez(outputs, **coreloom.load(model).run(numpy.load(inputs)))";
     })
 }
 
-/// The first block of this language on a page of the manual.
-fn block(page: &str, language: &str) -> Result<String> {
-    let text = fs::read_to_string(repository().join(page))?;
-    let mut blocks = text.split("```").skip(1).step_by(2);
-    let found = blocks.find_map(|block| block.strip_prefix(language));
-    Ok(found
-        .with_context(|| format!("{page} has no {language}"))?
-        .to_owned())
-}
-
 /// A new crate with the manual's dependency, and the README's example and config.
 fn new_crate(folder: &Path) -> Result<PathBuf> {
     process::run(cargo_in(folder)?.args(["new", "--quiet", "--vcs", "none", "newcomer"]))?;
     let root = folder.join("newcomer");
     let manifest = fs::read_to_string(root.join("Cargo.toml"))?;
-    let dependency = block("docs/install.md", "toml")?.replace(URL, &url());
+    let dependency = block(INSTALLING, "toml")?.replace(URL, &url());
     fs::write(
         root.join("Cargo.toml"),
         manifest.replace("[dependencies]", &dependency),
@@ -193,7 +200,7 @@ print(onnxruntime.InferenceSession('resnet50.onnx').run(None, {'image': pixels})
         );
     }
     let mut python = assets::peers()?.program("python");
-    python.current_dir(&root).env("ORT_DISABLE_TELEMETRY", "1");
+    python.current_dir(&root);
     let expected = process::output(python.args(["-c", THEIRS]))?;
     let [ours, theirs]: [[f64; 5]; 2] = [
         serde_json::from_str(&printed)?,

@@ -7,7 +7,9 @@ mod files;
 mod gpu;
 mod install;
 mod machines;
+mod manual;
 mod scheduling;
+mod sightings;
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
@@ -43,6 +45,7 @@ pub fn run(args: Args) -> Result<()> {
     devices::check(&verifier);
     gpu::check(&verifier);
     examples::check(&verifier);
+    manual::check(&verifier)?;
     machines::check(&verifier, args.recordings.as_deref());
     // Last, since `cargo install` leaves its own build where the command was.
     install::check(&verifier);

@@ -1,15 +1,13 @@
 //! Scheduling changes where real models run, and never what they answer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
-use std::process::Stdio;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::Verifier;
+use super::sightings::Sightings;
 use crate::assets::{self, REFERENCE_MODELS};
 use crate::engines::Shape;
 
@@ -39,10 +37,7 @@ pub fn check(verifier: &Verifier) {
 
 fn identical(verifier: &Verifier, name: &str) -> Result<String> {
     let model = assets::model(name)?;
-    let shape = Shape {
-        padded: true,
-        ..Shape::new(2, 45)
-    };
+    let shape = Shape::new(2, 45).padded(true);
     let inputs = verifier.engines.tensors.inputs(&model, shape)?.file;
     let all = verifier.cores.len();
     let workers = BTreeSet::from([1, 2, 3, 7, all].map(|count| count.min(all)));
@@ -72,19 +67,8 @@ fn observe(verifier: &Verifier, places: [&str; 2]) -> Result<[usize; 2]> {
 
     let mut bench = verifier.coreloom("bench", &config);
     bench.args(["--seconds", "4", "--format", "json"]);
-    let mut bench = bench.stdout(Stdio::piped()).spawn()?;
-    let mut sightings = Sightings::default();
-    while bench.try_wait()?.is_none() {
-        sightings.look_at(bench.id());
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    let output = bench.wait_with_output()?;
-    ensure!(
-        output.status.success(),
-        "bench ended with {}",
-        output.status
-    );
-    let report: Value = serde_json::from_slice(&output.stdout)?;
+    let (sightings, printed) = Sightings::of(&mut bench)?;
+    let report: Value = serde_json::from_slice(&printed)?;
 
     let cpu_of = |name: &str| {
         let list = |value: &Value| serde_json::from_value::<Vec<usize>>(value.clone());
@@ -105,40 +89,4 @@ fn observe(verifier: &Verifier, places: [&str; 2]) -> Result<[usize; 2]> {
         "the two busiest threads ran on {busy:?}, not on {cpus:?}"
     );
     Ok(cpus)
-}
-
-/// The CPU of the thread that has this folder in `/proc`, if it is running now.
-pub fn running_on(thread: &Path) -> Option<usize> {
-    let stat = fs::read_to_string(thread.join("stat")).ok()?;
-    // After the name come field 3, the state, and so on to field 39, the CPU.
-    let fields: Vec<_> = stat.rsplit(") ").next()?.split(' ').collect();
-    fields.get(36).filter(|_| fields[0] == "R")?.parse().ok()
-}
-
-/// For each thread, the CPUs that it was found running on, one for each time.
-#[derive(Default)]
-struct Sightings(BTreeMap<std::ffi::OsString, Vec<usize>>);
-
-impl Sightings {
-    fn look_at(&mut self, process: u32) {
-        let threads = fs::read_dir(format!("/proc/{process}/task"));
-        for thread in threads.into_iter().flatten().flatten() {
-            if let Some(cpu) = running_on(&thread.path()) {
-                self.0.entry(thread.file_name()).or_default().push(cpu);
-            }
-        }
-    }
-
-    /// The CPUs of the two threads that ran most often, in order.
-    fn busiest(self) -> Vec<BTreeSet<usize>> {
-        let mut threads: Vec<_> = self.0.into_values().collect();
-        threads.sort_by_key(|cpus| std::cmp::Reverse(cpus.len()));
-        let mut busiest: Vec<_> = threads
-            .into_iter()
-            .take(2)
-            .map(BTreeSet::from_iter)
-            .collect();
-        busiest.sort();
-        busiest
-    }
 }
