@@ -305,6 +305,18 @@ fn the_plan_says_where_float16_is_computed_in_float32() {
 }
 
 #[test]
+fn subnormal_float16_weights_are_kept() {
+    let mut graph = GraphBuilder::new(17);
+    let x = graph.input("x", DType::F16, dims![1, 1]);
+    let weight = graph.constant([1, 1], vec![f16::MIN_POSITIVE_SUBNORMAL]);
+    let y = graph.op("MatMul", &[x, weight]);
+    graph.output("y", y);
+    let only = |value: f32| Tensor::new([1, 1], vec![f16::from_f32(value)]).unwrap();
+    let inputs = [("x", only(2f32.powi(14)))];
+    assert_answers(&bytes(&graph), &inputs, &[only(2f32.powi(-10))]);
+}
+
+#[test]
 fn each_channel_is_quantised_by_its_own_scale() {
     let mut graph = GraphBuilder::new(21);
     let x = graph.input("x", DType::F32, dims![1, 3, 1]);

@@ -3,7 +3,10 @@
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use crate::placement::{config_text, stand_in};
+use coreloom::{Config, Host};
+
+use crate::devices::setup;
+use crate::placement::{config_text, machine, stand_in};
 use crate::support::{Finished, Folder, assert_mentions, dylib, finish, repository};
 
 /// A placer that gives every model the CPU `CPU`. Its macros can be set from outside.
@@ -159,6 +162,23 @@ fn a_library_that_breaks_the_abi_is_named_with_the_cause() {
         let error = run(&folder_with_plugin(&[define]), PLAN, LISTED, "").failure();
         assert_mentions(&error, &[name, cause]);
     }
+}
+
+#[test]
+fn a_good_library_loads_after_bad_ones_in_the_same_process() {
+    let load = |folder: Folder| {
+        let config = config_text(&format!("plugins: [{LISTED}]"), &[("a", "place: OneCpu")]);
+        let mut setup = setup();
+        setup.topology = Some(machine("rk3588"));
+        let config = Config::from_file(folder.write("host.ron", config)).unwrap();
+        Host::with_setup(config, setup)
+    };
+    let unfit = ["-DENTRY=other", "-DMAJOR=2", "-DPLUGIN=NULL"].map(|it| folder_with_plugin(&[it]));
+    for folder in unfit.into_iter().chain([Folder::new()]) {
+        assert_mentions(&load(folder).unwrap_err().to_string(), &["libone_cpu.so"]);
+    }
+    let plan = load(folder_with_plugin(&[])).unwrap().plan().to_json();
+    assert_eq!(plan["models"]["a"]["cpus"], serde_json::json!([5]));
 }
 
 #[test]

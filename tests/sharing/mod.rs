@@ -15,4 +15,7 @@ mod reloads;
 mod requests;
 mod rig;
 mod stress;
+#[cfg(target_os = "linux")]
 mod surroundings;
+#[cfg(target_os = "linux")]
+mod threads;

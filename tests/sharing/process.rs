@@ -14,12 +14,20 @@ use crate::models::noise;
 use crate::support::{Folder, assert_mentions, finish};
 
 pub fn alone(test: impl FnOnce()) {
+    alone_under(&["env"], test);
+}
+
+/// The test's process is started by `launcher`, a program with its arguments.
+pub fn alone_under(launcher: &[&str], test: impl FnOnce()) {
     const MARK: &str = "TEST_HAS_ITS_OWN_PROCESS";
     if std::env::var_os(MARK).is_some() {
         return test();
     }
     let name = std::thread::current().name().unwrap().to_owned();
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = Command::new(launcher[0]);
+    command
+        .args(&launcher[1..])
+        .arg(std::env::current_exe().unwrap());
     let finished = finish(command.env(MARK, "1").args(["--exact", &name]));
     assert_eq!(
         finished.status,
@@ -35,14 +43,20 @@ fn entries(folder: &str) -> usize {
     fs::read_dir(folder).unwrap().count()
 }
 
-fn threads() -> usize {
+pub fn threads() -> usize {
     entries("/proc/self/task")
 }
 
+/// What follows `key` in a `status` file of `/proc`, if anything.
+pub fn field<'a>(status: &'a str, key: &str) -> &'a str {
+    let value = status.lines().find_map(|line| line.strip_prefix(key));
+    value.unwrap_or_default().trim_end_matches("kB").trim()
+}
+
+/// A field of this thread's status.
 pub fn status(key: &str) -> String {
     let status = fs::read_to_string("/proc/thread-self/status").unwrap();
-    let value = status.lines().find_map(|line| line.strip_prefix(key));
-    value.unwrap().trim_end_matches("kB").trim().to_owned()
+    field(&status, key).to_owned()
 }
 
 #[test]
@@ -151,7 +165,8 @@ fn a_second_host_cannot_take_held_cores_and_the_caller_is_never_changed() {
         let place = format!(r#"ExplicitMask(cpus: "{cpu}", exclusive: true)"#);
         let holding = |name| format!(r#"models: {{"{name}": (path: "a.onnx", place: {place})}}"#);
         let first = rig.host(&holding("first"));
-        first.model("first").unwrap().run(ask(1)).unwrap();
+        let fates = [1, -1].map(|tag| fate(first.model("first").unwrap().run(ask(tag))));
+        assert_eq!(fates, [Ok(1), Err(ErrorKind::InvalidInput)]);
         let error = rig.try_host(&holding("second")).unwrap_err().to_string();
         assert_mentions(
             &error,

@@ -149,12 +149,11 @@ mod tests {
     use crate::plan::Target;
     use crate::request::run_here;
 
-    #[test]
-    fn what_is_kept_levels_off_however_many_shapes_come() {
+    /// A chain of so many `Softmax`es, after a request of every shape up to `most`.
+    fn after_many_shapes(nodes: usize, most: [usize; 2]) -> Program {
         let mut graph = GraphBuilder::new(17);
         let x = graph.input("x", DType::F32, dims!["rows", "columns"]);
-        let hidden = graph.op("Softmax", &[x]);
-        let y = graph.op("Softmax", &[hidden]);
+        let y = (0..nodes).fold(x, |x, _| graph.op("Softmax", &[x]));
         graph.output("y", y);
         let target = Target {
             kernels: Kernels::up_to(Isa::Portable),
@@ -162,12 +161,27 @@ mod tests {
             cores: 1,
         };
         let program = compile::program(graph.build().unwrap(), target, Purpose::Run, None, true);
-        let (program, zeros) = (program.unwrap(), vec![0f32; 40 * 40]);
-        for (rows, columns) in (1..=40).flat_map(|rows| (1..=40).map(move |it| (rows, it))) {
-            let x = Tensor::from_slice([rows, columns], &zeros[..rows * columns]).unwrap();
+        let (program, zeros) = (program.unwrap(), vec![0f32; most[0] * most[1]]);
+        for shape in (1..=most[0]).flat_map(|rows| (1..=most[1]).map(move |it| [rows, it])) {
+            let x = Tensor::from_slice(shape, &zeros[..shape[0] * shape[1]]).unwrap();
             run_here(&program, vec![x]).unwrap();
         }
+        program
+    }
+
+    #[test]
+    fn what_is_kept_levels_off_however_many_shapes_come() {
+        let program = after_many_shapes(2, [40, 40]);
         assert_eq!(lock(&program.plans).len(), PLAN_CACHE_ENTRIES);
         assert_eq!(lock(&program.arenas).len(), 1);
+    }
+
+    #[test]
+    fn large_plans_are_kept_only_within_their_bytes() {
+        let program = after_many_shapes(500, [5, 6]);
+        let plans = lock(&program.plans);
+        let bytes: usize = plans.iter().map(|(_, stage)| stage.size_bytes()).sum();
+        assert!(plans.len() < 5 * 6);
+        assert!((PLAN_CACHE_BYTES / 2..=PLAN_CACHE_BYTES).contains(&bytes));
     }
 }
