@@ -20,9 +20,9 @@ def write_model(path, nodes, inputs, outputs, weights=()):
 
 
 @contextmanager
-def start(folder, *args):
+def start(folder, *args, listen=("--http", "0", "--grpc", "0")):
     """Gives the addresses by protocol, once it is ready. It must then end cleanly on SIGTERM."""
-    command = [os.environ["COMMAND_UNDER_TEST"], "serve", *args, "--http", "0", "--grpc", "0"]
+    command = [os.environ["COMMAND_UNDER_TEST"], "serve", *args, *listen]
     environment = {"HF_HOME": str(folder / "hf"), "HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(
         command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True

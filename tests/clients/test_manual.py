@@ -38,7 +38,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     write_stand_in(folder)
     (folder / "serving.ron").write_text(*blocks("ron"))
-    assert blocks("sh")[0] == "coreloom serve serving.ron\n"
+    assert blocks("sh") == ["coreloom serve serving.ron\n"]
     with start(folder, "serving.ron") as addresses:
         yield addresses
 
@@ -73,3 +73,24 @@ def test_every_option_and_metric_is_listed(server):
     with urlopen(f"http://{server['http']}/metrics") as page:
         names = re.findall(r"# TYPE coreloom_(\w+)", page.read().decode())
     assert names and [name for name in names if f"`{name}`" not in PAGE] == []
+
+
+def test_the_manifests_command_serves_what_they_probe(tmp_path):
+    (manifests,) = blocks("yaml")
+    runtime, service = manifests.split("---\n")
+    (command,) = re.findall(r"command: \[(.*)\]", runtime)
+    program, subcommand, config, *options = command.replace('"', "").split(", ")
+    assert (program, subcommand) == ("coreloom", "serve")
+    options = dict(zip(options[::2], options[1::2], strict=True))
+    probes = re.findall(r"httpGet: \{path: (\S+), port: (\d+)\}", runtime)
+    assert [f"0.0.0.0:{port}" for _, port in probes] == [options["--http"]] * 2
+    runtime_name, model = (re.search(r"^  name: (.*)", it, re.M)[1] for it in (runtime, service))
+    assert f"runtime: {runtime_name}\n" in service
+
+    write_stand_in(tmp_path)
+    (tmp_path / Path(config).name).write_text(*blocks("ron"))
+    on_loopback = [re.sub(r"0\.0\.0\.0:\d+", "127.0.0.1:0", f"{k}={v}") for k, v in options.items()]
+    with start(tmp_path, Path(config).name, listen=on_loopback) as addresses:
+        for path in [*(path for path, _ in probes), f"/v2/models/{model}/ready"]:
+            with urlopen(f"http://{addresses['http']}{path}") as answer:
+                assert answer.status == 200

@@ -1,122 +1,113 @@
-//! Follows the manual's pages as a reader would, outside the workspace.
-//!
-//! A block whose first line is a comment with a file's name is saved under it. In a `console`
-//! block each `$` line is run, and must print the lines below it, with `...` for any text. A small
-//! model stands in for the one from the hub.
+//! The manual is true: its examples run, its links lead somewhere, and it leaves out no field,
+//! option or machine.
+
+mod desk;
+mod reader;
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
-use coreloom::{Config, DType, Tensor, npy};
-use coreloom_graph::{GraphBuilder, dims};
+use coreloom::Config;
 
-use crate::models::{noise, rectifier};
-use crate::support::{Finished, Folder, assert_mentions, finish, repository};
+use crate::support::{Folder, assert_mentions, repository};
+use desk::{desk, desk_for};
+use reader::{blocks, follow, pages, read, shell, target_folder};
 
-/// It has MiniLM's first input, and enough work for a request to need the workers.
-fn stand_in() -> Vec<u8> {
-    let mut graph = GraphBuilder::new(17);
-    let ids = graph.input(
-        "input_ids",
-        DType::I64,
-        vec!["batch".into(), "length".into()],
-    );
-    let [table, weight] = [[2, 512], [512, 1024]].map(|shape| graph.tensor(noise(1, &shape, 1.0)));
-    let embedded = graph.op("Gather", &[table, ids]);
-    let states = graph.op("MatMul", &[embedded, weight]);
-    graph.output("states", states);
-    graph.build().unwrap().to_bytes()
-}
+/// It builds a crate, and has a test of its own.
+const PLUGINS: &str = "docs/plugins.md";
 
-/// A folder with the repository within reach and the stand-in in the hub's cache.
-fn desk() -> Folder {
-    let folder = Folder::new();
-    symlink(repository(), folder.path("coreloom")).unwrap();
-    symlink(repository().join("docs"), folder.path("docs")).unwrap();
-    let (cache, commit) = ("hf/hub/models--Xenova--all-MiniLM-L6-v2", "0".repeat(40));
-    folder.write(&format!("{cache}/refs/main"), &commit);
-    folder.write(
-        &format!("{cache}/snapshots/{commit}/onnx/model.onnx"),
-        stand_in(),
-    );
-    folder
-}
-
-/// Kept between runs, since a plugin's dependencies take most of a minute to build.
-fn target_folder() -> PathBuf {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).join("manual")
-}
-
-fn shell(folder: &Folder, line: &str) -> Finished {
-    let coreloom = folder.command(&[]);
-    let mut shell = Command::new("sh");
-    for (name, value) in coreloom.get_envs() {
-        match value {
-            Some(value) => shell.env(name, value),
-            None => shell.env_remove(name),
-        };
-    }
-    let binaries = Path::new(coreloom.get_program()).parent().unwrap();
-    let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
-    shell.env("PATH", path).env("CARGO_NET_OFFLINE", "true");
-    shell.env("CARGO_TARGET_DIR", target_folder());
-    shell.env("CARGO_PROFILE_DEV_DEBUG", "false");
-    finish(shell.args(["-c", line]).current_dir(folder.path("")))
-}
-
-fn page(name: &str) -> String {
-    fs::read_to_string(repository().join("docs").join(name)).unwrap()
-}
-
-fn follow(folder: &Folder, name: &str) {
-    let page = page(name);
-    for block in page.split("```").skip(1).step_by(2) {
-        let (language, text) = block.split_once('\n').unwrap();
-        if language == "console" {
-            let text = format!("\n{}", text.trim_end());
-            text.split("\n$ ")
-                .skip(1)
-                .for_each(|step| run(folder, step));
-            continue;
+#[test]
+fn every_page_is_true() {
+    for page in pages().iter().filter(|page| *page != PLUGINS) {
+        let folder = desk_for(page);
+        follow(&folder, page);
+        if page == "docs/schedulers.md" {
+            let drawn = fs::read_to_string(folder.path("plan.svg")).unwrap();
+            assert_eq!(drawn, read("docs/plan.svg"));
         }
-        // `xtask/snippets` runs the Rust that is no file.
-        if language == "rust" && !text.starts_with("// ") {
-            continue;
-        }
-        let (_, file) = text.lines().next().unwrap().split_once(' ').unwrap();
-        let reads = |command| page.contains(&format!("$ coreloom {command} {file}"));
-        let is_used = language != "ron" || ["plan", "topology"].map(reads).contains(&true);
-        assert!(is_used, "{name} never plans {file}");
-        folder.write(file, text);
     }
 }
 
-/// Runs a command, and compares what it prints with the lines after it.
-fn run(folder: &Folder, step: &str) {
-    let (line, expected) = step.split_once('\n').unwrap_or((step, ""));
-    let finished = shell(folder, line);
-    let printed = format!("{}{}", finished.stdout, finished.stderr);
-    let status = i32::from(expected.starts_with("error:"));
-    assert_eq!(finished.status, Some(status), "{line}\n{printed}");
-    assert!(fits(expected, printed.trim_end()), "{line}\n{printed}");
+/// Those too that only the slow checks can run.
+#[test]
+fn every_config_is_well_formed() {
+    let mut count = 0;
+    for page in pages() {
+        for block in blocks(&read(&page)) {
+            if block.language == "ron" && block.text.contains("Host(") {
+                let error = block.text.parse::<Config>().err();
+                assert!(error.is_none(), "{page}: {error:?}");
+                count += 1;
+            }
+        }
+    }
+    assert!(count > 10);
 }
 
-fn fits(pattern: &str, text: &str) -> bool {
-    match pattern.split_once("...") {
-        None => pattern == text,
-        Some((start, pattern)) => text.strip_prefix(start).is_some_and(|rest| {
-            let mut starts = (0..=rest.len()).filter_map(|at| rest.get(at..));
-            starts.any(|rest| fits(pattern, rest))
-        }),
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let anchor = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase();
+        let kept = words.replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
+        kept.replace(' ', "-")
+    };
+    for page in pages() {
+        let text = read(&page);
+        let links = text
+            .split("](")
+            .skip(1)
+            .map(|it| it.split_once(')').unwrap().0);
+        for link in links.filter(|link| !link.starts_with("https://")) {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = match file {
+                "" => repository().join(&page),
+                _ => repository().join(Path::new(&page).with_file_name(file)),
+            };
+            let has_heading = |text: String| {
+                (text.lines()).any(|line| line.starts_with('#') && anchor(line) == heading)
+            };
+            let is_there = match heading {
+                "" => target.exists(),
+                _ => fs::read_to_string(target).is_ok_and(has_heading),
+            };
+            assert!(is_there, "{page} links to {link}");
+        }
+    }
+}
+
+/// `cargo xtask test-clients` does the same for `serve`.
+#[test]
+fn every_option_of_a_command_is_on_its_page() {
+    for (page, commands) in [
+        (
+            "docs/commands.md",
+            &["run", "bench", "plan", "properties"][..],
+        ),
+        ("docs/topologies.md", &["topology", "simulate"]),
+    ] {
+        for command in commands {
+            let usage = Folder::new().coreloom(&[command, "-h"]).text();
+            let options = usage.lines().filter_map(|it| it.trim().strip_prefix("--"));
+            let options = Vec::from_iter(options.filter_map(|it| it.split(' ').next()));
+            assert!(!options.is_empty(), "{usage}");
+            for option in options {
+                assert_mentions(&read(page), &[&format!("\n| `--{option}")]);
+            }
+        }
     }
 }
 
 #[test]
-fn the_config_page_is_true_and_has_every_field() {
-    follow(&desk(), "config.md");
-    let page = page("config.md");
+fn every_built_in_machine_is_on_the_topologies_page() {
+    for name in coreloom::Topology::built_in_names() {
+        assert_mentions(&read("docs/topologies.md"), &[&format!("\n| `{name}` |")]);
+    }
+}
+
+#[test]
+fn every_field_is_on_the_config_page() {
+    let page = read("docs/config.md");
     for wrong in [
         "(zzz: 0)",
         r#"(models: {"": (zzz: 0)})"#,
@@ -136,7 +127,7 @@ fn the_config_page_is_true_and_has_every_field() {
 /// A model's settings are planned, and those of a host or a device are read.
 #[test]
 fn every_setting_on_the_migrating_page_is_one_of_ours() {
-    let (folder, page) = (desk(), page("migrating.md"));
+    let (folder, page) = (desk(), read("docs/migrating.md"));
     let spans = page.split('`').skip(1).step_by(2);
     let settings: Vec<_> = spans.filter(|span| span.contains(": ")).collect();
     assert!(settings.len() > 30);
@@ -156,84 +147,6 @@ fn every_setting_on_the_migrating_page_is_one_of_ours() {
         folder.write("host.ron", config);
         shell(&folder, "coreloom plan host.ron --topology meteor-lake-h").text();
     }
-}
-
-#[test]
-fn the_commands_pages_lines_run() {
-    let folder = desk();
-    let mut graph = GraphBuilder::new(17);
-    let inputs = ["input_ids", "mask"].map(|name| graph.input(name, DType::F32, dims![2, 3]));
-    let sum = graph.op("Add", &inputs);
-    graph.output("sum", sum);
-    graph.save(folder.path("search.onnx")).unwrap();
-    folder.write("host.ron", r#"(models: {"search": (path: "search.onnx")})"#);
-    folder.write("resnet50.onnx", rectifier());
-    for name in ["photo.npy", "ids.npy"] {
-        symlink(
-            repository().join("tests/data/unusual.npy"),
-            folder.path(name),
-        )
-        .unwrap();
-    }
-    let mask = Tensor::new([2, 3], vec![1f32; 6]).unwrap();
-    npy::write_npz(folder.path("masks.npz"), [("mask", &mask)]).unwrap();
-    let page = page("commands.md");
-    for (command, extra) in [("coreloom run ", ""), ("coreloom bench ", "--seconds 0.1")] {
-        let lines = Vec::from_iter(page.lines().filter(|line| line.starts_with(command)));
-        assert!(!lines.is_empty());
-        for line in lines {
-            shell(&folder, &format!("{line} {extra}")).text();
-        }
-    }
-}
-
-/// Some name libraries or hardware that a test cannot count on, so they are only read.
-#[test]
-fn every_config_in_the_manual_is_well_formed() {
-    let files = fs::read_dir(repository().join("docs")).unwrap();
-    let pages = files.map(|file| file.unwrap().path());
-    let pages = pages.filter(|path| path.extension() == Some("md".as_ref()));
-    let mut count = 0;
-    for path in pages.chain([repository().join("README.md")]) {
-        let page = fs::read_to_string(&path).unwrap();
-        let blocks = page
-            .split("```")
-            .filter_map(|block| block.strip_prefix("ron\n"));
-        for config in blocks.filter(|block| block.contains("Host(")) {
-            let error = config.parse::<Config>().err();
-            assert!(error.is_none(), "{}: {error:?}", path.display());
-            count += 1;
-        }
-    }
-    assert!(count > 10);
-}
-
-#[test]
-fn the_auto_page_is_true() {
-    follow(&desk(), "auto.md");
-}
-
-#[test]
-fn the_sharing_page_is_true() {
-    follow(&desk(), "sharing.md");
-}
-
-#[test]
-fn the_topologies_page_is_true_and_lists_every_machine() {
-    follow(&desk(), "topologies.md");
-    for name in coreloom::Topology::built_in_names() {
-        assert_mentions(&page("topologies.md"), &[&format!("\n| `{name}` |")]);
-    }
-}
-
-#[test]
-fn the_schedulers_page_is_true() {
-    let folder = desk();
-    follow(&folder, "schedulers.md");
-    assert_eq!(
-        fs::read_to_string(folder.path("plan.svg")).unwrap(),
-        page("plan.svg")
-    );
 }
 
 /// On the machine that its comment names, if any.
@@ -274,7 +187,7 @@ fn the_plugins_page_builds_two_schedulers_that_plan_simulate_and_bench() {
         fs::read(repository().join("Cargo.lock")).unwrap(),
     );
     symlink(target_folder(), folder.path("fair/target")).unwrap();
-    follow(&folder, "plugins.md");
+    follow(&folder, PLUGINS);
     let source = fs::read_to_string(folder.path("fair/src/lib.rs")).unwrap();
     assert!(source.lines().count() < 60);
 
