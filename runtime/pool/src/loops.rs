@@ -14,16 +14,17 @@ use crate::{Tenant, caller, os};
 /// About what one unit of a loop costs. Within a factor of two or three is good enough.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cost {
-    nanos: f64,
-    flops: f64,
-    bytes: f64,
+    // Narrow enough to be passed in registers: copying it would double a trivial loop's time.
+    nanos: f32,
+    flops: f32,
+    bytes: f32,
 }
 
 impl Cost {
     /// The time that one unit takes on a fast core.
     pub fn nanos(nanos: f64) -> Self {
         Self {
-            nanos,
+            nanos: nanos as f32,
             ..Self::default()
         }
     }
@@ -32,8 +33,8 @@ impl Cost {
     pub fn of(flops: f64, bytes: f64) -> Self {
         Self {
             nanos: 0.0,
-            flops,
-            bytes,
+            flops: flops as f32,
+            bytes: bytes as f32,
         }
     }
 }
@@ -149,10 +150,11 @@ impl Tenant {
     fn split_and_run(&self, units: usize, cost: Cost, body: &Body<'_>) -> Result<()> {
         self.pool().check_process()?;
         let (layout, machine) = (self.serial(), &self.pool().shared().machine);
+        let [nanos, flops, bytes] = [cost.nanos, cost.flops, cost.bytes].map(f64::from);
         let total = |each: f64| (each * units as f64) as u64;
         // No cost at all is a known one here, where for a device it is an unknown one.
-        let flops = total(cost.flops + cost.nanos * Team::rates(machine).0).max(1);
-        let split = self.split(0, &Loop::new(units, flops, total(cost.bytes)))?;
+        let flops = total(flops + nanos * Team::rates(machine).0).max(1);
+        let split = self.split(0, &Loop::new(units, flops, total(bytes)))?;
         let here = os::current_cpu();
         let ran_inline = self.run_loop(split, here, body);
         if ran_inline && split.is_trivial && units <= split.longest_block(0) {
