@@ -1,7 +1,7 @@
 //! The current step of a job, in shared memory: opening it, claiming from it, counting it done.
 //!
-//! Opening writes one cache line however many workers there are. Shards are never reset: their
-//! counters only grow, and each step counts from a `base` above all that went before.
+//! Opening writes one cache line however many workers there are. Shards are never reset: each step
+//! counts from a `base` above all that went before.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -51,6 +51,17 @@ pub(crate) struct Step {
     pub cut: Cut,
     pub pace: Pace,
     base: u64,
+}
+
+impl Step {
+    /// How many blocks from the grain `next` on may be added to a claim. They are never a shard's
+    /// last, because others would take the shard for finished while some may be given back.
+    pub fn most_extra(&self, shard: usize, next: u64) -> u64 {
+        match self.pace.most {
+            1 => (self.cut.grains(shard..shard + 1).end - next) / 8,
+            _ => 0,
+        }
+    }
 }
 
 impl Board {
@@ -114,20 +125,29 @@ impl Board {
         })
     }
 
-    /// Claims the next grains of a shard. It fails for a step that is over, because the step
-    /// could end only once the counter had passed the shard's last grain.
-    pub fn claim(&self, step: &Step, shard: usize, rank: usize) -> Option<Range<u64>> {
+    /// Claims the next block of a shard, and up to `extra` more. It fails for a step that is over,
+    /// because the step could end only once the counter had passed the shard's last grain.
+    pub fn claim(&self, step: &Step, shard: usize, rank: usize, extra: u64) -> Option<Range<u64>> {
         let counter = &self.shards[shard];
         let mut seen = counter.load(Relaxed);
         loop {
             let taken = seen.saturating_sub(step.base);
-            let grains = step.cut.block(shard, taken, rank, step.pace)?;
+            let mut grains = step.cut.block(shard, taken, rank, step.pace)?;
+            grains.end += extra.min(step.most_extra(shard, grains.end));
             let claimed = step.base + taken + (grains.end - grains.start);
             match counter.compare_exchange(seen, claimed, Relaxed, Relaxed) {
                 Ok(_) => return Some(grains),
                 Err(newer) => seen = newer,
             }
         }
+    }
+
+    /// Opens the extra blocks at the end of a claim to everybody again, unless somebody has
+    /// claimed what follows them.
+    pub fn give_back(&self, step: &Step, shard: usize, grains: Range<u64>) -> bool {
+        let first = step.cut.grains(shard..shard + 1).start;
+        let [held, kept] = [grains.end, grains.start].map(|grain| step.base + (grain - first));
+        (self.shards[shard].compare_exchange(held, kept, Relaxed, Relaxed)).is_ok()
     }
 
     /// Gives up claims on `grains` of a shard, which have run. True if they were the step's

@@ -33,6 +33,7 @@ mod request;
 mod seat;
 mod series;
 mod shift;
+mod stretch;
 mod sync;
 mod tenant;
 #[cfg(all(test, not(feature = "loom")))]

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use coreloom_abi::{CpuId, CpuSet, Loop, Machine, Priority, Result, Share, Tier};
 use loom::cell::UnsafeCell;
 
-use crate::policy::{Stream, Terms};
+use crate::board::Board;
+use crate::policy::{Cut, Split, Stream, Terms};
 use crate::{Job, Layout, Outcome, Pool, Signal, Tenant, Worker};
 
 /// Keeps a run to seconds. `LOOM_MAX_PERMUTATIONS` and `LOOM_MAX_PREEMPTIONS` search further.
@@ -187,6 +188,31 @@ fn a_guest_hands_its_seat_back_to_a_more_urgent_job() {
         tenant.submit_and_help(job, Terms::default(), drop);
         tenant.pool().wait(&done, None);
         urgent.join().unwrap();
+    });
+}
+
+#[test]
+fn blocks_are_not_given_back_to_a_shard_that_another_worker_has_left() {
+    check(3, || {
+        const BLOCKS: usize = 9;
+        let (board, cells) = (Arc::new(Board::new(1)), Arc::new(Cells::new(BLOCKS)));
+        let (cut, paces) = Cut::of(&Split::fixed(BLOCKS, 1), 1, 0);
+        board.open(cut, paces);
+        let step = board.read(board.sequence(), 0).unwrap();
+        let stretch = board.claim(&step, 0, 0, 15).unwrap();
+        assert_eq!(stretch, 0..2);
+        let (shared, marks) = (board.clone(), cells.clone());
+        let stayer = loom::thread::spawn(move || {
+            while let Some(grains) = shared.claim(&step, 0, 0, 0) {
+                marks.mark(cut.units(grains));
+            }
+        });
+        cells.mark(0..1);
+        if !board.give_back(&step, 0, 1..2) {
+            cells.mark(1..2);
+        }
+        stayer.join().unwrap();
+        cells.assert_each_ran_once();
     });
 }
 

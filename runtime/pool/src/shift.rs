@@ -12,6 +12,7 @@ use crate::caller::{self, Signal};
 use crate::dispatch::Shared;
 use crate::job::{Running, Slot};
 use crate::policy::{JobId, Nanos, SPIN_IDLE, SPIN_IN_JOB, Split};
+use crate::stretch::Stretch;
 use crate::sync::{AtomicU64, Spin, fence, thread};
 use crate::{Outcome, Worker, os};
 
@@ -107,8 +108,12 @@ impl<'a> Shift<'a> {
         }
     }
 
+    fn is_called_off(&self) -> bool {
+        self.permit.0.load(Acquire) != self.permit.1
+    }
+
     fn is_over(&self) -> bool {
-        self.permit.0.load(Acquire) != self.permit.1 || self.until.has_come()
+        self.is_called_off() || self.until.has_come()
     }
 
     /// Takes part in one step after another.
@@ -186,40 +191,59 @@ impl<'a> Shift<'a> {
 
     /// Runs blocks of a shard until none is left or a pause is due, and counts their grains.
     fn drain(&mut self, step: &Step, shard: usize, rank: usize) -> Option<u64> {
-        let (mut step, mut count) = (*step, 0);
+        let (mut step, mut count, mut stretch) = (*step, 0, Stretch::default());
         // Checked after reading the step, which therefore belongs to the job that we were given.
         while !self.is_over() {
             let is_stopped = self.slot.stopped.load(Relaxed);
             if is_stopped {
                 (step.pace.least, step.pace.most) = (u32::MAX, u32::MAX);
             }
-            let Some(grains) = self.slot.board.claim(&step, shard, rank) else {
+            let Some(mut grains) = self.slot.board.claim(&step, shard, rank, stretch.extra) else {
                 break;
             };
-            count += grains.end - grains.start;
             if !is_stopped {
-                // SAFETY: the claim keeps the step open, so nobody is its opener.
-                self.slot
-                    .running
-                    .with(|running| match unsafe { &*running } {
-                        Some(running) if running.has_begun => {
-                            self.run(running, step.cut.units(grains))
-                        }
-                        _ => {}
-                    });
+                grains.end = self.run_claim(&step, shard, grains.clone());
             }
+            count += grains.end - grains.start;
             if self.is_pause_due() {
                 break;
             }
+            stretch.follow(&step, shard, grains, || self.shared.clock.now());
         }
         (count > 0).then_some(count)
     }
 
-    fn run(&mut self, running: &Running, units: Range<usize>) {
+    /// Runs the blocks of a claim, and returns the end of those that it has not given back.
+    fn run_claim(&mut self, step: &Step, shard: usize, grains: Range<u64>) -> u64 {
+        let (slot, mut end) = (self.slot, grains.end);
+        // SAFETY: the claim keeps the step open, so nobody is its opener.
+        slot.running.with(|running| match unsafe { &*running } {
+            Some(running) if running.has_begun => self.run(running, |shift| {
+                let mut next = grains.start;
+                // Every call between short blocks shows, so all but preemption and stopping waits
+                // for the stretch's end.
+                while next < end {
+                    let block = next..end.min(next + u64::from(step.pace.most));
+                    next = block.end;
+                    // SAFETY: it is claimed on the board, which gives out each unit of a step once.
+                    unsafe { running.job.run(step.cut.units(block), shift.worker) }?;
+                    if next == end || slot.stopped.load(Relaxed) {
+                        break;
+                    }
+                    if shift.is_called_off() && slot.board.give_back(step, shard, next..end) {
+                        end = next;
+                    }
+                }
+                Ok(())
+            }),
+            _ => {}
+        });
+        end
+    }
+
+    fn run(&mut self, running: &Running, blocks: impl FnOnce(&Self) -> Result<()>) {
         self.gives_way = running.tenant.observe();
-        // SAFETY: `units` were claimed on the board, which gives out each unit of a step once.
-        let block = || unsafe { running.job.run(units, self.worker) };
-        caller::at_depth(running.terms.kind, || self.slot.attempt(block));
+        caller::at_depth(running.terms.kind, || self.slot.attempt(|| blocks(self)));
     }
 
     fn bill(&mut self, shard: usize) -> Nanos {
@@ -297,7 +321,9 @@ impl<'a> Shift<'a> {
                     if !is_ours || self.is_over() || self.is_pause_due() {
                         return Ok(split);
                     }
-                    self.run(running, 0..split.units);
+                    // SAFETY: the step is not published, so nobody else runs any of it.
+                    let whole = |it: &Self| unsafe { running.job.run(0..split.units, it.worker) };
+                    self.run(running, whole);
                     if !split.is_brief {
                         self.bill(0);
                     }

@@ -275,6 +275,49 @@ fn a_worker_leaves_for_a_higher_priority_at_the_next_block() {
 }
 
 #[test]
+fn a_worker_leaves_a_stretch_of_short_blocks_after_any_of_them() {
+    let pool = floating_pool(1);
+    let mut low = layout([0], false);
+    low.priority = Priority::Low;
+    let [batch, urgent] = [low, layout([0], false)].map(|it| pool.tenant(it).unwrap());
+    for interrupted in 500..520 {
+        let order = Arc::new(Mutex::new(Vec::new()));
+        let block = |units: Range<usize>| {
+            order.lock().unwrap().push(Some(units.start));
+            if units.start == interrupted {
+                let order = order.clone();
+                let (job, _) = steps(&[1], move |_, _| {
+                    order.lock().unwrap().push(None);
+                    Ok(())
+                });
+                urgent.submit(job, at(Priority::High));
+            }
+        };
+        batch.parallel_for_blocks(1000, 1, block).unwrap();
+        let mut expected = Vec::from_iter((0..1000).map(Some));
+        expected.insert(interrupted + 1, None);
+        assert_eq!(*order.lock().unwrap(), expected);
+    }
+}
+
+#[test]
+fn stretches_that_are_often_interrupted_run_every_block_once() {
+    let pool = floating_pool(4);
+    let [batch, urgent] = [true, false].map(|guests| pool.tenant(layout(0..4, guests)).unwrap());
+    for _ in 0..20 {
+        let runs = counters(5000);
+        let block = |units: Range<usize>| {
+            runs[units.start].fetch_add(1, Relaxed);
+            if units.start.is_multiple_of(97) {
+                urgent.submit(steps(&[9], |_, _| Ok(())).0, at(Priority::High));
+            }
+        };
+        batch.parallel_for_blocks(runs.len(), 1, block).unwrap();
+        assert!(all_once(&runs));
+    }
+}
+
+#[test]
 fn a_cancelled_job_runs_no_further_block() {
     let tenant = floating_pool(1).tenant(layout([0], false)).unwrap();
     let blocks = Arc::new(AtomicUsize::new(0));
