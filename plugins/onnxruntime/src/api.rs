@@ -1,12 +1,13 @@
 //! ONNX Runtime's C API: loading it, calling it, and releasing what it makes.
 
 use std::ffi::{CStr, CString, c_char, c_void};
+use std::mem::transmute;
 use std::path::{Path, PathBuf};
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
 use coreloom_abi::{Error, ErrorKind, Level, Result, log};
-use ort_sys::{OrtApi, OrtApiBase, OrtEnv, OrtErrorCode, OrtLoggingLevel, OrtStatusPtr};
+use ort_sys::{OrtApi, OrtApiBase, OrtEnv, OrtErrorCode, OrtLoggingLevel, OrtStatus, OrtStatusPtr};
 
 /// The first that takes external data from memory. It is also the library's minor version.
 const API_VERSION: u32 = 18;
@@ -95,14 +96,17 @@ impl Runtime {
             return Ok(());
         }
         let status = Owned::new(status.0, self.api.ReleaseStatus);
-        // SAFETY: the status is alive.
+        // The code is read as a number, since a newer library has codes that the enum lacks.
+        type Getter<Code> = unsafe extern "system" fn(*const OrtStatus) -> Code;
+        // SAFETY: the status is alive, and the enum is passed as an `i32`.
         let (code, message) = unsafe {
             let message = text((self.api.GetErrorMessage)(status.get()));
-            ((self.api.GetErrorCode)(status.get()), message)
+            let code = transmute::<Getter<OrtErrorCode>, Getter<i32>>(self.api.GetErrorCode);
+            (code(status.get()), message)
         };
-        let kind = match code {
-            OrtErrorCode::ORT_INVALID_ARGUMENT => ErrorKind::InvalidInput,
-            _ => ErrorKind::Failed,
+        let kind = match code == OrtErrorCode::ORT_INVALID_ARGUMENT as i32 {
+            true => ErrorKind::InvalidInput,
+            false => ErrorKind::Failed,
         };
         Err(Error::of_kind(kind, message.trim_end()))
     }

@@ -156,7 +156,7 @@ impl Loaded {
         }
         let own = |value| Owned::new(value, runtime.api.ReleaseValue);
         let made: Vec<_> = made.into_iter().map(own).collect();
-        let adopt = |value| values::adopt(runtime, value);
+        let adopt = |value| values::apart_from(inputs, values::adopt(runtime, value)?);
         made.into_iter().map(adopt).collect()
     }
 }

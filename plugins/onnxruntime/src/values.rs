@@ -1,4 +1,4 @@
-//! Tensors on their way to and from ONNX Runtime. Neither way copies.
+//! Tensors on their way to and from ONNX Runtime. Only an input that comes back is copied.
 
 use std::ptr;
 use std::sync::Arc;
@@ -59,5 +59,32 @@ pub fn adopt(runtime: Runtime, value: Owned<OrtValue>) -> Result<Tensor<'static>
         let shape: Vec<usize> = dims.into_iter().map(|size| size as usize).collect();
         let len = byte_len(dtype, &shape)?;
         Tensor::from_raw(dtype, shape, data.cast(), len, Some(Arc::new(value)))
+    }
+}
+
+/// `output`, or a copy of it if it lies in an input's memory, which is lent only for the run. ONNX
+/// Runtime hands back the very value of an input that is also an output.
+pub fn apart_from(inputs: &[Tensor], output: Tensor<'static>) -> Result<Tensor<'static>> {
+    let start = output.as_bytes().as_ptr();
+    let holds = |input: &Tensor| input.as_bytes().as_ptr_range().contains(&start);
+    match inputs.iter().any(holds) {
+        true => Tensor::from_bytes(output.dtype(), output.shape(), output.as_bytes()),
+        false => Ok(output),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_output_in_an_inputs_memory_is_copied() {
+        let [input, other] = [(); 2].map(|()| Tensor::new([2], vec![1f32, 2.0]).unwrap());
+        for (output, is_copied) in [(input.clone(), true), (other, false)] {
+            let kept = apart_from(std::slice::from_ref(&input), output.clone()).unwrap();
+            assert_eq!(kept.as_bytes(), output.as_bytes());
+            let has_moved = kept.as_bytes().as_ptr() != output.as_bytes().as_ptr();
+            assert_eq!(has_moved, is_copied);
+        }
     }
 }
