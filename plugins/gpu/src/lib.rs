@@ -10,7 +10,10 @@
 //!   reshaping and transposing cost nothing, and images are channels-last without a pass for it.
 //! - `hardware` and `session` are all that touches wgpu.
 
+#![deny(unsafe_code)]
+
 mod device;
+#[allow(unsafe_code)]
 mod hardware;
 mod ops;
 mod plan;
