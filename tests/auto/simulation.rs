@@ -9,8 +9,12 @@ const EVERY_10_MS: &str = "traffic: Periodic(every_ms: 10)";
 
 /// One second of the model `a`, which must come out the same twice.
 fn simulate(devices: &str, fields: &str) -> Finished {
+    simulate_all(devices, &[("a", fields)])
+}
+
+fn simulate_all(devices: &str, models: &[(&str, &str)]) -> Finished {
     let rig = Rig::new();
-    rig.config(devices, &[("a", fields)]);
+    rig.config(devices, models);
     let line = "simulate host.ron --topology rk3588 --seconds 1 --format json";
     let run = || rig.folder.coreloom(&Vec::from_iter(line.split(' ')));
     let finished = run();
@@ -121,4 +125,41 @@ fn batches_are_no_larger_than_the_device_has_use_for() {
         3.0 * 4.0 * 100.0,
         15.0,
     );
+}
+
+/// The figures of `a`, and of a more urgent model beside it.
+fn beside_urgent(devices: &str, fields: &str, urgent: &str) -> [Value; 2] {
+    let urgent = format!("{urgent}, priority: High");
+    let mut report = simulate_all(devices, &[("a", fields), ("b", &urgent)]).json();
+    ["a", "b"].map(|name| report["models"][name].take())
+}
+
+#[test]
+fn the_more_urgent_model_gets_the_better_device() {
+    let fields = format!("{GPU_THEN_CPU}, {EVERY_10_MS}");
+    let [plain, urgent] = beside_urgent(&device("gpu", "run_ms: 2"), &fields, &fields);
+    assert_eq!(plain["execution_devices"], json!(["cpu"]));
+    assert_eq!(urgent["execution_devices"], json!(["gpu"]));
+}
+
+#[test]
+fn a_run_on_an_accelerator_waits_for_a_more_urgent_one_and_is_not_stuck_meanwhile() {
+    let urgent = r#"run_on: Only("gpu"), traffic: Periodic(every_ms: 20)"#;
+    let auto = r#"run_on: Auto(["gpu"]), auto: (stuck_ms: 10)"#;
+    for run_on in [r#"run_on: Only("gpu")"#, auto] {
+        let [plain, urgent] = beside_urgent(&device("gpu", "run_ms: 8"), run_on, urgent);
+        // In each 20 ms, two runs start in the 12 ms that the other model leaves.
+        assert_near(&plain["per_second"], 100.0, 3.0);
+        assert_near(&plain["p99_ms"], 12.0, 0.2);
+        assert_eq!(plain["failed"], 0);
+        assert_near(&urgent["max_ms"], 8.0, 0.1);
+    }
+}
+
+#[test]
+fn a_long_run_holds_others_up_only_until_it_counts_as_stuck() {
+    let only = r#"run_on: Only("gpu")"#;
+    let later = format!("{only}, traffic: Poisson(per_second: 20)");
+    let [plain, _] = beside_urgent(&device("gpu", "run_ms: 40000"), &later, only);
+    assert_near(&plain["max_ms"], 30_000.0 + 40_000.0, 1000.0);
 }

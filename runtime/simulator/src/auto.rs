@@ -78,7 +78,7 @@ impl Model<'_> {
 }
 
 impl Simulation<'_> {
-    fn time(&self) -> Duration {
+    pub fn time(&self) -> Duration {
         Duration::from_nanos(self.clock.now())
     }
 
@@ -118,10 +118,13 @@ impl Simulation<'_> {
 
     /// Does whatever a model's dispatcher now asks for, if it has one.
     pub fn steer(&mut self, index: usize) -> Result<()> {
-        let now = self.time();
+        let (now, held_up) = (self.time(), self.held_up(index));
         let Some(auto) = &mut self.models[index].auto else {
             return Ok(());
         };
+        for attempt in held_up {
+            auto.dispatcher.excuse(attempt, now);
+        }
         let actions = auto.dispatcher.decide(auto.has_witness, now);
         let wake_at = auto.dispatcher.wake_at().map(nanos);
         auto.look_at.take_if(|at| *at <= nanos(now));

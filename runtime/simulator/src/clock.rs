@@ -20,6 +20,8 @@ pub(crate) enum Event {
     Due(u32),
     /// A batch's wait, a request's deadline or one of `Auto`'s times may be over for this model.
     Look(u32),
+    /// A run on an accelerator may have held others up for as long as it can.
+    ClaimEnds,
     /// A placer asked to be called again now.
     Rebalance,
 }

@@ -20,7 +20,6 @@ impl Simulation<'_> {
     pub fn enter_engine(&mut self, number: usize, terms: Terms) {
         let leg = &mut self.legs[number];
         let device = &self.models[self.flights[leg.flight].model].devices[leg.device];
-        leg.will_end = false;
         if device.plan.has_hardware() {
             return self.start_run(number);
         }
@@ -46,6 +45,7 @@ impl Simulation<'_> {
         let found = flights.find(|(_, it)| (it.model, it.attempt) == (model, Some(attempt)));
         let (flight, found) = found.expect("an attempt is open until its flight has landed");
         found.fault = Some(Error::new("it was abandoned"));
+        self.gates.withdraw(flight);
         let mut endless = Vec::new();
         for (number, leg) in self.legs.iter_mut().filter(|(_, it)| it.flight == flight) {
             if let Some(hold) = leg.hold.take() {

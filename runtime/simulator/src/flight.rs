@@ -98,7 +98,7 @@ impl Simulation<'_> {
         });
 
         let Work::Steps(described) = &model.variants[variant][partition] else {
-            self.enter_engine(leg, terms);
+            self.approach_engine(leg, terms);
             return Ok(());
         };
         let (key, device) = ([variant, partition, device, stream], &model.devices[device]);
@@ -150,6 +150,8 @@ impl Simulation<'_> {
         }
         if self.flights[leg.flight].running == 0 {
             (self.clock).after(REQUEST_NS, Event::Landed(leg.flight as u32));
+        } else {
+            self.gates.leave(leg.flight, leg.partition);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 //!
 //! Every decision is made by the code that makes it in a host: the plan and its schedulers, the
 //! queues, `Auto`'s dispatcher, the pool's policy, and the devices' lists of steps. This crate only
-//! says how long things take.
+//! says how long things take, but for `gate`, which repeats the host's one rule for accelerators.
 //!
 //! ```text
 //! traffic ─► model: its queue ─► flight: its partitions ─► workers: their blocks ─► hardware
@@ -16,6 +16,7 @@ mod auto;
 mod clock;
 mod engine;
 mod flight;
+mod gate;
 mod hardware;
 mod measure;
 mod model;

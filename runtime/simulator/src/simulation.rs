@@ -14,6 +14,7 @@ use slab::Slab;
 use crate::Prediction;
 use crate::clock::{Clock, Event, nanos};
 use crate::flight::{Flight, Leg, REQUEST_NS};
+use crate::gate::Gates;
 use crate::hardware::Hardware;
 use crate::model::{Model, Request};
 use crate::rebalance::Keeper;
@@ -82,6 +83,7 @@ pub(crate) struct Simulation<'a> {
     pub legs: Slab<Leg>,
     /// The legs on engines whose runs have not started, and their holds.
     pub entering: Vec<(usize, JobId)>,
+    pub gates: Gates<'a>,
     pub keeper: Keeper,
     /// What went wrong with each model, with when it first did.
     pub warnings: BTreeMap<(usize, String), String>,
@@ -117,6 +119,7 @@ impl<'a> Simulation<'a> {
             flights: Slab::new(),
             legs: Slab::new(),
             entering: Vec::new(),
+            gates: Gates::default(),
             keeper: Keeper::new(machine),
             warnings: BTreeMap::new(),
             end: nanos(settings.duration),
@@ -130,19 +133,25 @@ impl<'a> Simulation<'a> {
             self.await_arrival(index);
         }
         self.await_rebalance();
+        self.settle();
         while let Some(event) = self.clock.advance() {
             if self.clock.now() >= self.end && self.is_over() {
                 break;
             }
             self.handle(event)?;
-            self.workers.settle(&mut self.clock);
+            self.settle();
             while let Some(finished) = self.workers.take_finished() {
                 self.end_steps(finished)?;
-                self.workers.settle(&mut self.clock);
+                self.settle();
             }
             self.start_engines();
         }
         Ok(())
+    }
+
+    fn settle(&mut self) {
+        self.open_gates();
+        self.workers.settle(&mut self.clock);
     }
 
     fn is_over(&self) -> bool {
@@ -164,6 +173,7 @@ impl<'a> Simulation<'a> {
                 self.steer(model as usize)?;
                 self.serve(model as usize)?;
             }
+            Event::ClaimEnds => {}
             Event::Rebalance => self.rebalance()?,
         }
         Ok(())
@@ -259,6 +269,7 @@ impl<'a> Simulation<'a> {
     }
 
     fn land(&mut self, flight: usize) -> Result<()> {
+        self.gates.withdraw(flight);
         let flight = self.flights.remove(flight);
         if let Some(attempt) = flight.attempt {
             return self.end_attempt(attempt, flight);

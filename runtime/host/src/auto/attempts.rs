@@ -93,7 +93,7 @@ impl<T: Clone> Dispatcher<T> {
     }
 
     /// An attempt has waited for more urgent runs `until` then, which is no fault of its device.
-    pub(crate) fn excuse(&mut self, id: AttemptId, until: Duration) {
+    pub fn excuse(&mut self, id: AttemptId, until: Duration) {
         for attempt in self.attempts.iter_mut().filter(|it| it.id == id) {
             attempt.stuck_at = Some(until + self.roster.options.stuck);
         }

@@ -145,7 +145,7 @@ impl Device {
     }
 
     /// Whether all its models compete for one thing, real or not, and not each for its own CPUs.
-    pub(crate) fn is_accelerator(&self) -> bool {
+    pub fn is_accelerator(&self) -> bool {
         self.instance.link().is_some() || self.datasheet.streams.is_some()
     }
 
