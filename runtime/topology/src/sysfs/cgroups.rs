@@ -10,6 +10,9 @@ use crate::topology::NUMBERS;
 /// Version 1 writes "no limit" as the largest whole number of pages.
 const UNLIMITED_BYTES: u64 = 1 << 62;
 
+/// Linux's limit.
+const MAX_PATH_BYTES: usize = 4096;
+
 /// Where the cgroup hierarchies are mounted.
 #[derive(Clone, Debug)]
 pub(crate) struct Mounts(Vec<Mount>);
@@ -54,6 +57,10 @@ impl Mount {
 
     /// The folder of `group` and those of its ancestors, nearest first, if this mount shows it.
     fn folders(&self, group: &str) -> Option<Vec<String>> {
+        // No such folder can be opened, and those of all its ancestors would fill the memory.
+        if self.point.len() + group.len() > MAX_PATH_BYTES {
+            return None;
+        }
         let below = Path::new(group).strip_prefix(&self.top).ok()?;
         // A group outside the process's cgroup namespace is written with `..`.
         if below.components().any(|part| part == Component::ParentDir) {

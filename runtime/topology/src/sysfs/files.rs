@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{Error, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -37,7 +37,13 @@ impl Files {
     pub fn text(&self, path: &str) -> Option<String> {
         // What is mounted at `/` gives paths that would otherwise replace the root.
         let path = path.trim_start_matches('/');
-        match coreloom_text::read_bytes(&self.root.join(path), MAX_MIB) {
+        // Asked first, because a pipe would wait for a writer, and a device need not end.
+        let file = self.root.join(path);
+        let read = |metadata: fs::Metadata| match metadata.is_file() {
+            true => coreloom_text::read_bytes(&file, MAX_MIB),
+            false => Err(Error::other("not a regular file")),
+        };
+        match fs::metadata(&file).and_then(read) {
             Ok(bytes) => {
                 let text = String::from_utf8_lossy(&bytes);
                 let padding = |c: char| c.is_whitespace() || c == '\0';
