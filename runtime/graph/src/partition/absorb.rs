@@ -12,18 +12,40 @@ use crate::{Graph, Node, ValueId};
 /// The rough speed, per second, of a device that works in the host's memory.
 const CPU_FLOPS: f64 = 1e11;
 
+/// How many layouts one turn of absorbing may try.
+const MOST_TRIES: usize = 32;
+
 impl Splitter<'_> {
     pub(super) fn absorb(&mut self) -> Result<()> {
-        while let Some(options) = self.absorb_one()? {
+        while let Some(options) = self.absorb_some()? {
             self.options = options;
         }
         Ok(())
     }
 
-    fn absorb_one(&self) -> Result<Option<Options>> {
-        let pieces = self.layout(&self.options);
-        let neighbours = self.neighbours(&pieces);
-        for (island, neighbours) in pieces.iter().zip(neighbours) {
+    /// Absorbing one island can join others into one that is worth its copies, so they go one at a
+    /// time. Only very many go several at once, since each turn lays the whole graph out again.
+    fn absorb_some(&self) -> Result<Option<Options>> {
+        let pieces = self.layout(&self.options)?;
+        let moves = self.moves(&pieces);
+        for some in moves.chunks(1 + moves.len() / MOST_TRIES) {
+            let mut options = self.options.clone();
+            for of_island in some.chunk_by(|a, b| a.0 == b.0) {
+                let (island, host) = of_island[0];
+                self.strike_before(&mut options, &pieces[island], host);
+            }
+            if self.overfull(&options)?.is_none() {
+                return Ok(Some(options));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The position of each island, with each device on which it would be done sooner.
+    fn moves(&self, pieces: &[Piece]) -> Vec<(usize, usize)> {
+        let mut moves = Vec::new();
+        for (position, neighbours) in self.neighbours(pieces).into_iter().enumerate() {
+            let island = &pieces[position];
             let forced = island.own.iter().any(|&node| self.options.assigned[node]);
             if forced || self.request.devices[island.device].link.is_none() {
                 continue;
@@ -32,14 +54,11 @@ impl Splitter<'_> {
             for &host in neighbours.range(island.device + 1..) {
                 let takes = |&node: &usize| self.options.allowed[node].contains(host);
                 if island.nodes.iter().all(takes) && self.gains(island, host) {
-                    let options = self.moved(island, host);
-                    if self.overfull(&options)?.is_none() {
-                        return Ok(Some(options));
-                    }
+                    moves.push((position, host));
                 }
             }
         }
-        Ok(None)
+        moves
     }
 
     /// For each piece, the devices of the pieces that it exchanges values with.
@@ -80,8 +99,7 @@ impl Splitter<'_> {
         work / speed(host) < work / speed(island.device) + copies
     }
 
-    fn moved(&self, island: &Piece, host: usize) -> Options {
-        let mut options = self.options.clone();
+    fn strike_before(&self, options: &mut Options, island: &Piece, host: usize) {
         let computes = |&&node: &&usize| !self.units.prepares_weights[node];
         let all_prepare = !island.own.iter().any(|node| computes(&node));
         for &node in island
@@ -91,7 +109,6 @@ impl Splitter<'_> {
         {
             (0..host).for_each(|device| options.strike(node, device, Obstacle::Absorbed));
         }
-        options
     }
 }
 

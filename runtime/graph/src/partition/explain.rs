@@ -11,7 +11,7 @@ use super::{Cut, Dependency, Partition, Replica, Splitter};
 impl Splitter<'_> {
     pub(super) fn explain(&self) -> Result<Vec<Partition>> {
         let graph = self.request.graph;
-        let pieces = self.layout(&self.options);
+        let pieces = self.layout(&self.options)?;
         let home = homes(&pieces, graph);
         let mut used = Vec::new();
         let mut partitions = Vec::new();

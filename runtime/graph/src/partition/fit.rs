@@ -26,7 +26,7 @@ impl Splitter<'_> {
 
     fn fits(&self, device: usize, options: &Options) -> Result<bool> {
         match self.request.devices[device].memory_bytes {
-            Some(limit) => Ok(self.usage(device, &self.layout(options))? <= limit),
+            Some(limit) => Ok(self.usage(device, &self.layout(options)?)? <= limit),
             None => Ok(true),
         }
     }
@@ -90,7 +90,7 @@ impl Splitter<'_> {
         Ok(Error::new(format!(
             "the model does not fit: the nodes that only {name} can take need {:.2} MiB there, \
              and its memory is {:.2} MiB; raise `memory` of {name}, or add a device to `run_on`",
-            mib(self.usage(device, &self.layout(options))?),
+            mib(self.usage(device, &self.layout(options)?)?),
             mib(candidate.memory_bytes.unwrap_or_default()),
             name = candidate.name,
         )))

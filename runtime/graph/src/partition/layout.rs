@@ -7,10 +7,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use coreloom_abi::Result;
+
 use super::Splitter;
 use super::rules::{DeviceSet, Options};
 use super::units::cycles;
-use crate::{Graph, ValueId};
+use crate::limits::COPIED;
+use crate::{Attribute, Graph, Node, Value, ValueId};
 
 /// A partition in outline.
 #[derive(Default)]
@@ -32,7 +35,7 @@ impl Piece {
 
 impl Splitter<'_> {
     /// The pieces, in an order in which they can run, if each node goes to its first option.
-    pub(super) fn layout(&self, options: &Options) -> Vec<Piece> {
+    pub(super) fn layout(&self, options: &Options) -> Result<Vec<Piece>> {
         let portable = self.portable(options);
         let is_copied =
             |source: usize, reader: usize| portable[source].contains(options.choice(reader));
@@ -55,15 +58,20 @@ impl Splitter<'_> {
             }
         }
 
-        let mut placed = anchored;
-        let mut pieces: Vec<Piece> = (groups.into_iter())
-            .map(|own| self.piece(options.choice(own[0]), own, &portable, &mut placed))
-            .collect();
+        let (mut pieces, mut placed, mut copied) = (Vec::new(), anchored, COPIED);
+        for own in groups {
+            let piece = self.piece(options.choice(own[0]), own, &portable, &mut placed);
+            let repeated = (piece.nodes.iter()).filter(|it| piece.own.binary_search(it).is_err());
+            for &node in repeated {
+                copied.spend(copy_bytes(self.request.graph, node))?;
+            }
+            pieces.push(piece);
+        }
         if pieces.is_empty() {
             pieces.push(Piece::default());
         }
         self.connect(&mut pieces);
-        pieces
+        Ok(pieces)
     }
 
     /// For each node that only prepares weights, the devices that can do so from the constants up.
@@ -193,6 +201,29 @@ pub(super) fn homes(pieces: &[Piece], graph: &Graph) -> Vec<usize> {
         piece.own.iter().for_each(|&node| home[node] = index);
     }
     home
+}
+
+/// About the memory of a copy of a node that has no body, with its values.
+fn copy_bytes(graph: &Graph, position: usize) -> usize {
+    let node = &graph.nodes[position];
+    let value = |id: ValueId| {
+        let shape = graph[id].shape.as_deref();
+        size_of::<Value>() + graph[id].name.len() + shape.map_or(0, size_of_val)
+    };
+    let attribute = |(name, attribute): (&String, &Attribute)| {
+        let content = match attribute {
+            Attribute::Ints(ints) => size_of_val(&ints[..]),
+            Attribute::Floats(floats) => size_of_val(&floats[..]),
+            Attribute::String(string) => string.len(),
+            Attribute::Strings(all) => all.iter().map(|it| size_of_val(it) + it.len()).sum(),
+            _ => 0,
+        };
+        size_of::<Attribute>() + name.len() + content
+    };
+    let slots = size_of_val(&node.inputs[..]) + size_of_val(&node.outputs[..]);
+    let values: usize = node.reads().chain(node.writes()).map(value).sum();
+    let attributes: usize = node.attributes.iter().map(attribute).sum();
+    size_of::<Node>() + node.name.len() + slots + values + attributes
 }
 
 /// Merges the groups on one device that have equal levels. `groups` is in running order.

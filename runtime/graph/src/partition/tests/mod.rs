@@ -202,3 +202,29 @@ fn a_graph_without_nodes_is_one_partition() {
         (&graph.inputs, &graph.outputs)
     );
 }
+
+#[test]
+fn many_islands_are_absorbed_in_few_turns() {
+    let graph = chain(&["Erf", "Relu"].repeat(1000));
+    let mut devices = [device("gpu", &graph, &["Erf"]), device("cpu", &graph, &[])];
+    devices[0].link = Some(Link {
+        flops_per_second: 1e13,
+        bytes_per_second: 1e10,
+        latency_seconds: 1e-5,
+    });
+    // Each turn has the one partition that stays on the first device estimated.
+    devices[0].memory_bytes = Some(u64::MAX);
+    let (assign, turns) = ([("Relu_1".into(), "gpu".into())], std::cell::Cell::new(0));
+    let partitions = partition(&Request {
+        graph: &graph,
+        devices: &devices,
+        assign: &assign.into(),
+        replicate: false,
+        estimate: &|_, part| {
+            turns.set(turns.get() + usize::from(part.nodes[0].name == "Relu_1"));
+            Ok(0)
+        },
+    });
+    assert_eq!(partitions.unwrap().len(), 3);
+    assert!((100..200).contains(&turns.get()), "{turns:?}");
+}
