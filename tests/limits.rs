@@ -86,6 +86,43 @@ fn field(number: u32, content: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
+/// `content` inside the fields of these numbers, the outermost first.
+fn within(path: &[u32], content: Vec<u8>) -> Vec<u8> {
+    (path.iter().rev()).fold(content, |inner, &number| field(number, inner))
+}
+
+#[test]
+fn a_description_out_of_proportion_to_its_file() {
+    // The path to a list, the path to the innermost field of an item, and the file's MiB.
+    let cases: [(&str, &[u32], &[u32], usize); 10] = [
+        ("tensors", &[7], &[5], 4),
+        ("attributes", &[7, 1], &[5], 4),
+        ("nodes of one attribute", &[7], &[1, 5], 1),
+        ("names", &[7, 1], &[2], 4),
+        ("stated values", &[7], &[13], 6),
+        (
+            "stated values of one dimension",
+            &[7],
+            &[13, 2, 1, 2, 1],
+            12,
+        ),
+        ("functions", &[], &[25], 4),
+        ("training", &[], &[20], 2),
+        ("sharding", &[7, 1, 10], &[2], 4),
+        ("metadata", &[], &[14], 8),
+    ];
+    for (what, list, item, mib) in cases {
+        println!("{what}");
+        let item = within(item, Vec::new());
+        let file = within(list, item.repeat((mib << 20) / item.len()));
+        let limit = format!("{} MiB", 256 + 8 * (file.len() >> 20));
+        assert_refused(&file, &["its description", &limit]);
+    }
+    // Each of these bytes would be an int64.
+    let packed = within(&[7, 5, 7], vec![0; 40 << 20]);
+    assert_refused(&packed, &["its description", "576 MiB"]);
+}
+
 #[test]
 fn size_nodes_and_nesting() {
     let folder = Folder::new();
@@ -94,10 +131,9 @@ fn size_nodes_and_nesting() {
     let error = capped(&folder, &["plan", "m.onnx"]).failure();
     assert_mentions(&error, &["cannot exceed 2 GiB"]);
 
-    let [nodes, tensors] = [1, 5].map(|number| field(number, Vec::new()));
-    assert_refused(&field(7, nodes.repeat(1_000_001)), &["1000000 nodes"]);
-    let description = ["its description", "2048 MiB"];
-    assert_refused(&field(7, tensors.repeat(8 << 20)), &description);
+    let weight = within(&[7, 5, 9], vec![0; 4 << 20]);
+    let nodes = field(7, field(1, Vec::new()).repeat(1_000_001));
+    assert_refused(&[weight, nodes].concat(), &["1000000 nodes"]);
     let nest = |graph, _| field(1, field(5, field(6, graph)));
     let deep = field(7, (0..2000).fold(Vec::new(), nest));
     assert_refused(&deep, &["nest deeper than the limit of 24"]);
@@ -198,6 +234,60 @@ fn long_shapes_that_are_copied_often() {
 }
 
 #[test]
+fn small_numbers_that_inference_follows() {
+    let causes = ["working out its shapes", "512 MiB"];
+    let small = |name| TensorProto {
+        name: Some(name),
+        raw_data: Some(vec![0; 128].into()),
+        ..tensor(DType::U8, vec![128])
+    };
+    let many = names(140_000).map(small).collect();
+    assert_refused(&model(1, |it, _| it.initializer = many), &causes);
+}
+
+#[test]
+fn one_data_file_under_many_names() {
+    let alias = |(number, name): (usize, String)| {
+        let dots = (0..15).map(|bit| ["./", ".//"][number >> bit & 1]);
+        let mut external = tensor(DType::U8, vec![1]);
+        external.name = Some(name);
+        external.set_data_location(DataLocation::External);
+        external.external_data = vec![StringStringEntryProto {
+            key: Some("location".into()),
+            value: Some(String::from_iter(dots) + "data"),
+        }];
+        external
+    };
+    let many = names(16_385).enumerate().map(alias).collect();
+    assert_refused(
+        &model(1, |it, _| it.initializer = many),
+        &["16384 data files"],
+    );
+}
+
+#[test]
+fn a_long_preparation_of_a_weight_that_many_partitions_read() {
+    let mut graph = GraphBuilder::new(17);
+    let mut x = graph.input("x", DType::F32, vec![1.into()]);
+    let mut weight = graph.scalar(1f32);
+    for _ in 0..3000 {
+        weight = graph.op("Neg", &[weight]);
+    }
+    for _ in 0..3000 {
+        let sum = graph.op("Add", &[x, weight]);
+        x = graph.op("Relu", &[sum]);
+    }
+    graph.output("y", x);
+    let folder = Folder::new();
+    graph.save(folder.path("m.onnx")).unwrap();
+    let devices = r#"{"cpu": (driver: Cpu(), unsupported_ops: ["Relu"])}"#;
+    let config = format!(r#"(devices: {devices}, models: {{"m": (path: "m.onnx")}})"#);
+    folder.write("host.ron", config);
+    let error = capped(&folder, &["plan", "host.ron"]).failure();
+    assert_mentions(&error, &["its partitions repeat", "256 MiB"]);
+}
+
+#[test]
 fn machines_and_configs() {
     let folder = Folder::new();
     let refusal = |args: &[&str]| capped(&folder, args).failure();
@@ -216,4 +306,19 @@ fn machines_and_configs() {
     folder.write("root/sys/devices/system/cpu/online", "0-65535");
     let shown = capped(&folder, &["topology", "--sysroot", "root"]).text();
     assert_mentions(&shown, &["online is missing or impossible"]);
+
+    folder.write("deep/proc/self/mounts", "none /cgroup cgroup2 rw 0 0");
+    folder.write(
+        "deep/proc/self/cgroup",
+        format!("0::{}", "/a".repeat(1 << 20)),
+    );
+    let mut pipe = std::process::Command::new("mkfifo");
+    assert!(
+        pipe.arg(folder.path("deep/proc/cpuinfo"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let shown = capped(&folder, &["topology", "--sysroot", "deep"]).text();
+    assert_mentions(&shown, &["/proc/cpuinfo: not a regular file"]);
 }

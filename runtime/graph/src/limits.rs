@@ -18,9 +18,14 @@ pub const MAX_TENSOR_BYTES: usize = 64 << 30;
 /// The opsets of the standard domain that are understood.
 pub const OPSETS: std::ops::RangeInclusive<i64> = 7..=29;
 
-/// A model's description once decoded. Two bytes of protobuf can become hundreds.
-pub const DECODED: Allowance =
-    Allowance::new(2048, "apart from raw weights, its description takes");
+/// The files that hold a model's external data. Each is mapped, and Linux allows 65,530 mappings.
+pub const MAX_DATA_FILES: usize = 16_384;
+
+/// What a file of `len` bytes may take once decoded. Two bytes of protobuf can become hundreds.
+pub fn decoded(len: usize) -> Allowance {
+    let mib = (256 + 8 * (len >> 20)).min(2048);
+    Allowance::new(mib, "for a file of its size, its description takes")
+}
 
 /// What inlining adds to that. Functions that call functions can ask for exponentially much.
 pub const INLINED: Allowance = Allowance::new(256, "the calls of its functions take");
@@ -34,6 +39,9 @@ pub const EXPANDED: Allowance =
 
 /// What inference reads and writes, which bounds its time too.
 pub const INFERRED: Allowance = Allowance::new(512, "working out its shapes takes");
+
+/// Every partition that reads a weight gets a copy of the nodes that prepare it.
+pub const COPIED: Allowance = Allowance::new(256, "the nodes that its partitions repeat take");
 
 /// Bytes that one stage of reading may spend on a whole model. It spends before it allocates.
 pub struct Allowance {

@@ -4,7 +4,7 @@ use coreloom_abi::DType;
 
 use super::expr::Expr;
 use super::facts::{Call, Facts, axis};
-use super::{dims, infer};
+use super::{dims, infer, stated_facts};
 use crate::limits::Allowance;
 use crate::{Attribute, Graph, Node, Type};
 
@@ -64,7 +64,7 @@ impl Scope<'_> {
     /// Infers a body from the facts of its inputs, and gives those of its outputs. If the allowance
     /// runs out, the caller learns so when it next spends.
     fn run(&mut self, body: &mut Graph, inputs: &[Facts], loops: usize) -> Option<Vec<Facts>> {
-        let mut facts: Vec<Facts> = body.values.iter().map(Facts::of).collect();
+        let mut facts = stated_facts(body, self.work).ok()?;
         for (id, given) in body.inputs.iter().zip(inputs) {
             let value = &mut body.values[id.0];
             if given.ty != Type::Unknown {

@@ -20,7 +20,7 @@ mod windows;
 use coreloom_abi::{Error, Result};
 
 use crate::limits::{Allowance, INFERRED, MAX_RANK};
-use crate::{Dim, Graph, Node, Type};
+use crate::{Attribute, Dim, Graph, Node, Type};
 use expr::Expr;
 use facts::{Call, Facts};
 pub use rows::RowMixing;
@@ -51,8 +51,19 @@ impl Graph {
 
 /// The facts of every value of a graph that is no body.
 fn infer_whole(graph: &mut Graph) -> Result<Vec<Facts>> {
-    let (facts, mut work) = (graph.values.iter().map(Facts::of).collect(), INFERRED);
+    let mut work = INFERRED;
+    let facts = stated_facts(graph, &mut work)?;
     infer(graph, facts, 0, &mut work)
+}
+
+/// What each value states of itself. A constant's element that is followed grows to 32 bytes.
+fn stated_facts(graph: &Graph, work: &mut Allowance) -> Result<Vec<Facts>> {
+    let of = |value| {
+        let facts = Facts::of(value);
+        work.spend(facts.elements.as_deref().map_or(0, size_of_val))?;
+        Ok(facts)
+    };
+    graph.values.iter().map(of).collect()
 }
 
 /// Completes `facts`, which must be right for all values that no node makes, and annotates the
@@ -98,8 +109,16 @@ fn infer(
     Ok(facts)
 }
 
-/// A node without bodies may copy all that it reads to each of its outputs.
+/// A node without bodies may copy all that it reads to each of its outputs, and a standard one may
+/// take a list in its attributes for sizes.
 fn pay_for_reads(node: &Node, facts: &[Facts], work: &mut Allowance) -> Result<()> {
+    for attribute in node.attributes.values().filter(|_| node.domain.is_empty()) {
+        work.spend(match attribute {
+            Attribute::Ints(ints) => ints.len() * size_of::<Expr>(),
+            Attribute::Floats(floats) => floats.len() * size_of::<Expr>(),
+            _ => 0,
+        })?;
+    }
     let copies = match node.subgraphs().next() {
         Some(_) => 1,
         None => node.outputs.len().max(1),

@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use coreloom_abi::{Bytes, Error, OnnxModel, Result};
 
+use crate::limits::MAX_DATA_FILES;
 use crate::mapping::Mapping;
 use crate::proto::tensor_proto::DataLocation;
 use crate::proto::{AttributeProto, GraphProto, ModelProto, TensorProto};
@@ -69,6 +70,11 @@ impl Weights {
             )));
         }
         if !self.found.contains_key(location) {
+            if self.found.len() >= MAX_DATA_FILES {
+                return Err(Error::new(format!(
+                    "the model names more than the limit of {MAX_DATA_FILES} data files"
+                )));
+            }
             let contents = self.fetch(location)?;
             self.found.insert(location.into(), contents);
         }

@@ -274,7 +274,16 @@ impl Importer {
                 tensor::sparse(&sparse, &mut self.weights, &mut self.expanded)?.into()
             }
             AttributeType::Graph => self.graph(*proto.g.ok_or_else(empty)?)?.into(),
-            AttributeType::TypeProto | AttributeType::TypeProtos => Attribute::Other(proto.into()),
+            AttributeType::TypeProto | AttributeType::TypeProtos => {
+                let types = proto::AttributeProto {
+                    name: proto.name,
+                    r#type: proto.r#type,
+                    tp: proto.tp,
+                    type_protos: proto.type_protos,
+                    ..Default::default()
+                };
+                Attribute::Other(types.into())
+            }
             // These could name values or files that nothing here would have checked.
             kind @ (AttributeType::Undefined
             | AttributeType::Tensors

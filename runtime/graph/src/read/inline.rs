@@ -6,7 +6,8 @@ use std::mem::take;
 use coreloom_abi::{Error, Result};
 
 use super::import::domain;
-use super::screen::{Kind, weigh};
+use super::price::Kind;
+use super::screen::weigh;
 use crate::limits::{Allowance, INLINED, MAX_NESTING, MAX_NODES};
 use crate::operators::version;
 use crate::proto::{AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto};

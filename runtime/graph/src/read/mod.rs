@@ -5,6 +5,7 @@ mod import;
 mod inline;
 mod lookalike;
 mod order;
+mod price;
 mod screen;
 mod tensor;
 #[cfg(test)]
@@ -16,7 +17,7 @@ use coreloom_abi::{Bytes, Error, OnnxModel, Result};
 use prost::Message;
 
 use crate::Graph;
-use crate::limits::OPSETS;
+use crate::limits::{Allowance, MAX_FILE_BYTES, OPSETS, decoded};
 use crate::mapping::Mapping;
 use crate::proto::ModelProto;
 pub use external::Resolver;
@@ -51,7 +52,9 @@ impl Graph {
     /// Undoes [`to_model`](Self::to_model). Types and shapes are taken as stated, and each weight
     /// is held by its constant alone.
     pub fn from_model(model: OnnxModel) -> Result<Self> {
-        import::model(decode(model.proto)?, Weights::given(model.weights), &[])
+        // Its own size says nothing: the host made it from a file that was within the limits.
+        let proto = decode_within(model.proto, decoded(MAX_FILE_BYTES))?;
+        import::model(proto, Weights::given(model.weights), &[])
     }
 }
 
@@ -76,7 +79,12 @@ fn read(bytes: Bytes, weights: Weights, overridable: &[String]) -> Result<Graph>
 }
 
 fn decode(bytes: Bytes) -> Result<ModelProto> {
-    screen::check(&bytes)?;
+    let allowance = decoded(bytes.len());
+    decode_within(bytes, allowance)
+}
+
+fn decode_within(bytes: Bytes, allowance: Allowance) -> Result<ModelProto> {
+    screen::check(&bytes, allowance)?;
     let damaged = |error| Error::new(format!("not an ONNX model, or a damaged one: {error}"));
     ModelProto::decode(bytes).map_err(damaged)
 }
