@@ -9,18 +9,27 @@
 //! - `plan` calls the operators with the shapes of a request. They emit loops over strided views,
 //!   so reshaping and transposing cost nothing and a channels-last layout needs no pass of its own.
 //! - `request` runs a plan in an arena.
+//!
+//! Unsafe code is in the modules that allow it by name: `memory` allocates, `plan::buffers` and
+//! `plan::write` turn views into slices, `ops::loops` calls the kernels that take pointers, and
+//! `request` decides when a plan's memory is in use.
+
+#![deny(unsafe_code)]
 
 mod compile;
 mod device;
+#[allow(unsafe_code)]
 mod memory;
 mod ops;
 mod plan;
 mod program;
+#[allow(unsafe_code)]
 mod request;
 mod rewrite;
 #[doc(hidden)]
 pub mod shared;
 #[cfg(test)]
+#[allow(unsafe_code)]
 mod testing;
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::sync::Arc;
 
-use coreloom_abi::{Bytes, DType, Error, ErrorKind, Result, Tensor};
+use coreloom_abi::{Bytes, DType, Element, Error, ErrorKind, Result, Tensor};
 use memmap2::MmapMut;
 
 /// A cache line, and the widest vector.
@@ -114,7 +114,7 @@ impl Block {
     ///
     /// # Safety
     /// The block is never written.
-    pub unsafe fn share(bytes: Bytes) -> Self {
+    unsafe fn share(bytes: Bytes) -> Self {
         Self {
             start: bytes.as_ptr().cast_mut(),
             len: bytes.len(),
@@ -149,8 +149,8 @@ impl Block {
     }
 
     /// # Safety
-    /// Nothing else uses these bytes meanwhile, and any bits are a valid `T`.
-    pub unsafe fn as_mut_slice<T>(&mut self) -> &mut [T] {
+    /// Nothing else uses these bytes meanwhile, and they are valid as `T`.
+    unsafe fn as_mut_slice<T>(&mut self) -> &mut [T] {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len / size_of::<T>()) }
     }
@@ -173,6 +173,16 @@ impl Block {
     }
 }
 
+/// Lends `body` a scratch area of its own, aligned as a worker's is.
+pub fn with_scratch(len: usize, body: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+    if len == 0 {
+        return body(&mut []);
+    }
+    let mut block = Block::new(len)?;
+    // SAFETY: the block is new.
+    body(unsafe { block.as_mut_slice() })
+}
+
 /// Hands out the blocks of one model's weights, one after another, so that they share huge pages
 /// and the end of one layer's weights is the start of the next's.
 pub struct WeightStore {
@@ -191,7 +201,19 @@ impl WeightStore {
         }
     }
 
-    pub fn allocate(&mut self, len: usize) -> Result<Block> {
+    /// A block of `len` bytes, whose zeroed elements `fill` writes.
+    pub fn allocate<T: Element>(
+        &mut self,
+        len: usize,
+        fill: impl FnOnce(&mut [T]),
+    ) -> Result<Block> {
+        let mut block = self.next_block(len)?;
+        // SAFETY: no block has had these bytes before, and zeros are valid elements.
+        fill(unsafe { block.as_mut_slice() });
+        Ok(block)
+    }
+
+    fn next_block(&mut self, len: usize) -> Result<Block> {
         let padded = len.next_multiple_of(ALIGNMENT);
         let rest = match self.rest.take() {
             Some(rest) if rest.len() >= padded => rest,

@@ -1,10 +1,10 @@
 //! What the device's tests share.
 
-use coreloom_abi::{Device, Machine, Progress, Result, Setting, StepDevice, Tensor};
+use coreloom_abi::{Device, Machine, Progress, Request, Result, Setting, StepDevice, Tensor};
 use coreloom_graph::GraphBuilder;
 
 use crate::Cpu;
-use crate::memory::Block;
+use crate::memory::with_scratch;
 
 /// Seeded floats between -1 and 1.
 pub fn random(shape: &[usize], seed: u64) -> Tensor<'static> {
@@ -19,25 +19,27 @@ pub fn run(graph: &GraphBuilder, inputs: &[Tensor<'_>]) -> Result<Vec<Tensor<'st
     let (cpu, graph) = (Cpu::default(), graph.build()?);
     assert_eq!(cpu.query(graph.to_model())?, []);
     let program = cpu.compile(graph.to_model(), &Setting::new(Machine::flat(4)))?;
-    let [whole, by_unit] = [false, true].map(|by_unit| {
-        let mut request = program.begin(inputs.to_vec(), &|_| true)?;
-        loop {
-            let (units, mut scratch) = match request.next()? {
-                Progress::Step(step) => (step.work.units, Block::new(step.scratch_bytes)?),
-                Progress::Done(outputs) => return Ok(outputs),
-            };
-            let block = if by_unit { 1 } else { units };
-            for start in (0..units).step_by(block).rev() {
-                // SAFETY: the scratch is ours, and each unit runs once.
-                unsafe {
-                    scratch.as_mut_slice().fill(0xffu8);
-                    request.run(start..start + block, scratch.as_mut_slice())?;
-                }
-            }
-        }
-    });
+    let [whole, by_unit] =
+        [usize::MAX, 1].map(|block| finish(program.begin(inputs.to_vec(), &|_| true)?, block));
     assert_eq!(whole, by_unit);
     whole
+}
+
+/// Runs each loop in blocks of so many units, the last first, with rubbish in the scratch.
+pub fn finish(mut request: Box<dyn Request + '_>, block: usize) -> Result<Vec<Tensor<'static>>> {
+    loop {
+        let (units, scratch_bytes) = match request.next()? {
+            Progress::Step(step) => (step.work.units, step.scratch_bytes),
+            Progress::Done(outputs) => return Ok(outputs),
+        };
+        with_scratch(scratch_bytes, |scratch| {
+            (0..units).step_by(block).rev().try_for_each(|start| {
+                scratch.fill(0xff);
+                // SAFETY: each unit of the step runs once.
+                unsafe { request.run(start..start + block.min(units - start), scratch) }
+            })
+        })?;
+    }
 }
 
 /// The tolerance is absolute below 1 and relative above.

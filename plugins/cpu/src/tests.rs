@@ -2,12 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use coreloom_abi::{DType, Device, Isa, Machine, Progress, Setting, StepDevice, Tensor};
+use coreloom_abi::{DType, Device, Isa, Machine, Setting, StepDevice, Tensor};
 use coreloom_graph::{GraphBuilder, dims};
 
 use crate::Cpu;
-use crate::memory::Block;
-use crate::testing::random;
+use crate::testing::{finish, random};
 
 /// The bytes of weights, those that a request asks its budget for, and its first output.
 fn measure(
@@ -23,21 +22,9 @@ fn measure(
         .unwrap();
     let asked = AtomicU64::new(0);
     let budget = |bytes| asked.fetch_add(bytes, Relaxed) < u64::MAX;
-    let mut request = program.begin(inputs.to_vec(), &budget).unwrap();
-    loop {
-        let (units, mut scratch) = match request.next().unwrap() {
-            Progress::Step(step) => (step.work.units, Block::new(step.scratch_bytes).unwrap()),
-            Progress::Done(mut outputs) => {
-                return (
-                    program.weight_bytes(),
-                    asked.load(Relaxed),
-                    outputs.remove(0),
-                );
-            }
-        };
-        // SAFETY: the scratch is ours, and each unit runs once.
-        unsafe { request.run(0..units, scratch.as_mut_slice()).unwrap() };
-    }
+    let request = program.begin(inputs.to_vec(), &budget).unwrap();
+    let output = finish(request, usize::MAX).unwrap().remove(0);
+    (program.weight_bytes(), asked.load(Relaxed), output)
 }
 
 #[test]

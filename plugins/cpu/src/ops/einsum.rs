@@ -5,7 +5,8 @@ use coreloom_kernels::{Binary, Reduction};
 
 use super::args::{ensure, refuse_if, single};
 use super::fused::Epilogue;
-use super::matmul::{Packed, multiply};
+use super::loops::Packed;
+use super::matmul::multiply;
 use super::{Site, elementwise, reduce};
 use crate::plan::{Operator, Planner, View};
 

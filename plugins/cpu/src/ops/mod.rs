@@ -6,7 +6,6 @@
 mod along;
 pub mod args;
 mod arithmetic;
-mod attention;
 mod concat;
 mod conv;
 mod einsum;
@@ -18,6 +17,8 @@ mod generate;
 mod integer;
 mod lanes;
 mod linear;
+#[allow(unsafe_code)]
+mod loops;
 mod maths;
 pub mod matmul;
 mod norm;
@@ -54,7 +55,7 @@ pub fn build(site: &mut Site<'_>) -> Result<Operator> {
         ("" | DOMAIN, "ConvTranspose") => conv::conv_transpose(site),
         ("", "DynamicQuantizeLinear") => integer::dynamic_quantize_linear(site),
         ("", "MatMulInteger") => integer::matmul_integer(site),
-        (DOMAIN, "Attention") => attention::attention(site),
+        (DOMAIN, "Attention") => matmul::attention(site),
         (DOMAIN, "Projections") => matmul::projections(site),
         (DOMAIN, "DynamicMatMul" | "DynamicProjections") => integer::dynamic_matmul(site),
         ("", _) => standard::build(site),

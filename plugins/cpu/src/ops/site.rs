@@ -32,15 +32,8 @@ impl Weights {
         fill: impl FnOnce(&mut [T]),
     ) -> Result<Weight> {
         let bytes = byte_len(T::DTYPE, shape)?;
-        let mut block = self
-            .store
-            .as_mut()
-            .map(|store| store.allocate(bytes))
-            .transpose()?;
-        if let Some(block) = &mut block {
-            // SAFETY: the block is new, and zeros are valid elements.
-            fill(unsafe { block.as_mut_slice() });
-        }
+        let store = self.store.as_mut();
+        let block = store.map(|store| store.allocate(bytes, fill)).transpose()?;
         Ok(Weight {
             dtype: T::DTYPE,
             shape: shape.to_vec(),

@@ -1,8 +1,9 @@
-//! What a running loop sees: where each buffer is.
+//! Giving the buffers of a plan their addresses, and reading them from a running loop.
 
-use coreloom_abi::{DType, Element};
+use coreloom_abi::{DType, Element, Result, Tensor};
 
-use super::{BufferId, View};
+use super::planner::Storage;
+use super::{BufferId, Planner, Stage, View};
 use crate::memory::Block;
 
 /// The address and size of every buffer of a plan, for one request.
@@ -17,7 +18,7 @@ unsafe impl Sync for Buffers {}
 impl Buffers {
     /// # Safety
     /// `block` stays alive for as long as loops use the buffer.
-    pub(super) unsafe fn bind(&mut self, buffer: BufferId, block: &Block) {
+    unsafe fn bind(&mut self, buffer: BufferId, block: &Block) {
         if self.0.len() <= buffer.0 {
             self.0
                 .resize(buffer.0 + 1, (std::ptr::dangling_mut::<u64>().cast(), 0));
@@ -68,5 +69,69 @@ impl Buffers {
             }
         }
         (start, view.strides[..outer].last().copied().unwrap_or(0))
+    }
+}
+
+impl Planner {
+    /// Says where the bytes of a new or unwritten buffer come from. Known ones get their address.
+    pub(super) fn store(&mut self, buffer: BufferId, storage: Storage) {
+        if let Storage::Known(block) = &storage {
+            // SAFETY: `storage` keeps the block, and goes with `buffers` into the stage.
+            unsafe { self.buffers.bind(buffer, block) };
+        }
+        self.storage[buffer.0] = storage;
+    }
+}
+
+/// A stage's memory for one request.
+#[derive(Default)]
+pub struct Bound {
+    pub buffers: Buffers,
+    /// By buffer, the blocks of all but the stage's known ones.
+    pub(super) blocks: Vec<Option<Block>>,
+}
+
+impl Stage {
+    /// Gives every buffer an address. `arena` has at least `arena_bytes`, and the outputs get new blocks.
+    ///
+    /// # Safety
+    /// `inputs` outlive the result, and nothing else uses `arena` meanwhile.
+    pub unsafe fn bind(&self, inputs: &[Tensor<'_>], arena: &Block) -> Result<Bound> {
+        let mut blocks = vec![None; self.storage.len()];
+        for (block, storage) in blocks.iter_mut().zip(&self.storage) {
+            if let Storage::Input(position) = *storage {
+                // SAFETY: the caller's promise, and loops write only the tensors that they made.
+                *block = Some(unsafe { Block::borrow(&inputs[position]) });
+            }
+        }
+        for &(buffer, offset) in &self.offsets {
+            if let Storage::Work { bytes, .. } = self.storage[buffer.0] {
+                blocks[buffer.0] = Some(arena.part(offset, bytes));
+            }
+        }
+        for view in self.outputs() {
+            blocks[view.buffer.0] = Some(Block::short_lived(view.bytes() as usize)?);
+        }
+        let mut buffers = self.buffers.clone();
+        for (buffer, block) in blocks.iter().enumerate() {
+            if let Some(block) = block {
+                // SAFETY: `blocks` goes with `buffers`.
+                unsafe { buffers.bind(BufferId(buffer), block) };
+            }
+        }
+        Ok(Bound { buffers, blocks })
+    }
+
+    /// # Safety
+    /// The stage's loops have all run, and will not run on `bound` again.
+    pub unsafe fn take_outputs(&self, bound: &Bound) -> Result<Vec<Tensor<'static>>> {
+        let tensors = self.outputs().iter().map(|view| {
+            let block = bound.blocks[view.buffer.0]
+                .clone()
+                .expect("outputs are bound");
+            // SAFETY: the caller's promise.
+            unsafe { block.into_tensor(view.dtype, view.shape.to_vec()) }
+        });
+        tensors.collect()
     }
 }

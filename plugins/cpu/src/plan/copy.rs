@@ -2,10 +2,7 @@
 
 use coreloom_abi::{Error, Result};
 
-use super::{Cost, Planner, View, Walk};
-
-/// The elements in one unit of a copy.
-const UNIT: usize = 4096;
+use super::{Planner, View, Walk};
 
 impl Planner {
     /// `view` if it is dense, and otherwise a dense copy. For another order of axes in memory,
@@ -26,9 +23,9 @@ impl Planner {
 
     /// `view` if it is contiguous along its last axis, and otherwise a dense copy.
     pub fn with_dense_rows(&mut self, view: &View) -> Result<View> {
-        match (view.shape.last(), view.strides.last()) {
-            (Some(2..), Some(&stride)) if stride != 1 => self.dense(view),
-            _ => Ok(view.clone()),
+        match view.has_dense_rows() {
+            true => Ok(view.clone()),
+            false => self.dense(view),
         }
     }
 
@@ -66,80 +63,5 @@ impl Planner {
             _ => self.copy_runs::<u64>(from, to, walk),
         }
         self.label = label;
-    }
-
-    fn copy_runs<T: coreloom_abi::Element>(&mut self, from: &View, to: &View, walk: Walk<2>) {
-        let (len, (run, [from_step, to_step])) = (to.len(), walk.inner());
-        let cycles = len / run * 8
-            + if from_step == 1 && to_step == 1 {
-                0
-            } else {
-                len
-            };
-        let cost = Cost::new(32 * cycles as u64, 2 * to.bytes());
-        let (from, to) = (
-            from.clone(),
-            View {
-                offset: 0,
-                ..to.clone()
-            },
-        );
-        self.emit(len.div_ceil(UNIT), cost, 0, move |buffers, units, _| {
-            let (source, target) = (buffers.whole::<T>(&from), buffers.start::<T>(&to));
-            walk.for_each_run(
-                units.start * UNIT..len.min(units.end * UNIT),
-                |run, [from, to]| {
-                    // SAFETY: `to` is a view of a new tensor, and no other unit has these elements.
-                    unsafe {
-                        if from_step == 1 && to_step == 1 {
-                            let source = &source[from..from + run.len()];
-                            return target
-                                .add(to)
-                                .copy_from_nonoverlapping(source.as_ptr(), run.len());
-                        }
-                        for i in 0..run.len() as isize {
-                            let element = source[from.wrapping_add_signed(i * from_step)];
-                            target.add(to).offset(i * to_step).write(element);
-                        }
-                    }
-                },
-            );
-            Ok(())
-        });
-    }
-
-    /// The source is contiguous along the axis `across`, and the target along the innermost.
-    fn transpose(&mut self, from: &View, to: &View, mut walk: Walk<2>, across: usize) {
-        let (rows, [from_stride, _]) = walk.axes.pop().expect("a walk has an axis");
-        let (columns, [_, to_stride]) = walk.axes.remove(across);
-        // Tiles are about square, unless one side is short.
-        let tile_columns = columns.min(UNIT / rows.min(64));
-        let tile_rows = rows.min((UNIT / tile_columns).next_multiple_of(16));
-        let (row_tiles, column_tiles) = (rows.div_ceil(tile_rows), columns.div_ceil(tile_columns));
-        let units = to.len() / (rows * columns) * column_tiles * row_tiles;
-        let cost = Cost::new(24 * to.len() as u64, 2 * to.bytes());
-        walk.axes.push((1, [0, 0]));
-        let [from, to] = [from, to].map(|view| View {
-            offset: 0,
-            ..view.clone()
-        });
-        self.emit(units, cost, 0, move |buffers, units, _| {
-            let (source, target) = (buffers.start::<f32>(&from), buffers.start::<f32>(&to));
-            let (from_stride, to_stride) = (from_stride as usize, to_stride as usize);
-            for unit in units {
-                let (row, rest) = (unit % row_tiles * tile_rows, unit / row_tiles);
-                let (column, matrix) = (rest % column_tiles * tile_columns, rest / column_tiles);
-                // SAFETY: the tile lies within both views, and no other unit writes it.
-                walk.for_each_run(matrix..matrix + 1, |_, [from, to]| unsafe {
-                    coreloom_kernels::transpose(
-                        (source.add(from + row * from_stride + column), from_stride),
-                        (target.add(to + column * to_stride + row), to_stride),
-                        tile_rows.min(rows - row),
-                        tile_columns.min(columns - column),
-                    );
-                });
-            }
-            Ok(())
-        });
     }
 }

@@ -5,16 +5,19 @@
 //! request runs that and then plans the next.
 
 mod arena;
+#[allow(unsafe_code)]
 mod buffers;
 mod copy;
 mod planner;
 mod stage;
 mod view;
 mod walk;
+#[allow(unsafe_code)]
+mod write;
 
-pub use buffers::Buffers;
+pub use buffers::{Bound, Buffers};
 pub use planner::{Cost, Planner, Target, Task, Weight};
-pub use stage::{Bound, Flow, Instruction, Stage};
+pub use stage::{Flow, Instruction, Stage};
 pub use view::{BufferId, PerAxis, View, broadcast_shape};
 pub use walk::Walk;
 

@@ -39,7 +39,7 @@ impl Cost {
     }
 }
 
-type Body<T = u8> = dyn Fn(&Buffers, Range<usize>, &mut [T]) -> Result<()> + Send + Sync;
+pub(super) type Body<T = u8> = dyn Fn(&Buffers, Range<usize>, &mut [T]) -> Result<()> + Send + Sync;
 
 /// One loop of a plan.
 pub struct Task {
@@ -112,11 +112,8 @@ impl Planner {
 
     pub(super) fn add(&mut self, storage: Storage, dtype: DType, shape: &[usize]) -> View {
         let buffer = BufferId(self.storage.len());
-        if let Storage::Known(block) = &storage {
-            // SAFETY: `storage` keeps the block.
-            unsafe { self.buffers.bind(buffer, block) };
-        }
-        self.storage.push(storage);
+        self.storage.push(Storage::Absent);
+        self.store(buffer, storage);
         self.used.push(buffer);
         View::dense(buffer, dtype, shape)
     }
@@ -205,54 +202,6 @@ impl Planner {
     pub fn detail(&mut self, detail: std::fmt::Arguments<'_>) {
         let op = self.label.split(' ').next().unwrap_or_default();
         self.label = format!("{op} {detail}");
-    }
-
-    /// Emits a loop that writes the dense `output` in rows of `row_len` elements. `body` gets some
-    /// rows' numbers and their elements, and does not otherwise touch `output`. Its results must
-    /// not depend on which rows come together.
-    pub fn fill<T: Element>(
-        &mut self,
-        output: &View,
-        row_len: usize,
-        cost: Cost,
-        body: impl Fn(&Buffers, Range<usize>, &mut [T]) -> Result<()> + Send + Sync + 'static,
-    ) {
-        // Boxed, so that the rest is compiled once for each type and not for each operator.
-        self.fill_boxed(output, row_len, cost, Box::new(body));
-    }
-
-    fn fill_boxed<T: Element>(
-        &mut self,
-        output: &View,
-        row_len: usize,
-        cost: Cost,
-        body: Box<Body<T>>,
-    ) {
-        /// Long enough to hide the cost of a unit, and short enough to share a loop evenly.
-        const UNIT_NANOSECONDS: u64 = 1_000;
-        assert!(size_of::<T>() == output.dtype.size() && T::DTYPE != DType::Bool);
-        assert!(output.is_dense() && output.len().is_multiple_of(row_len));
-        assert!(matches!(
-            self.storage[output.buffer.0],
-            Storage::Work { .. }
-        ));
-        if output.is_empty() {
-            return;
-        }
-        let rows = output.len() / row_len;
-        let unit = rows.div_ceil((cost.nanoseconds() / UNIT_NANOSECONDS).max(1) as usize);
-        // Where rows are short, units end on cache lines, so that no two workers share one.
-        let unit = unit.next_multiple_of((64 / (row_len * size_of::<T>())).max(1));
-        let output = output.clone();
-        self.emit(rows.div_ceil(unit), cost, 0, move |buffers, units, _| {
-            let rows = units.start * unit..rows.min(units.end * unit);
-            // SAFETY: the rows lie within the output, and no other unit has them.
-            let elements = unsafe {
-                let start = buffers.start::<T>(&output).add(rows.start * row_len);
-                std::slice::from_raw_parts_mut(start, rows.len() * row_len)
-            };
-            body(buffers, rows, elements)
-        });
     }
 
     /// Emits any loop. `body` gets some units and a scratch area. Units write disjoint memory,

@@ -1,12 +1,14 @@
 //! Driving the operators, and what comes of it: a stretch of loops and the memory that they need.
 
-use coreloom_abi::{DType, Error, Result, Tensor};
+use coreloom_abi::{DType, Error, Result};
 use coreloom_graph::ValueId;
 use coreloom_kernels::Kernels;
 
 use super::planner::Storage;
-use super::{BufferId, Buffers, Inputs, Operator, Planner, Target, Task, View, Weight, arena};
-use crate::memory::Block;
+use super::{
+    Bound, BufferId, Buffers, Inputs, Operator, Planner, Target, Task, View, Weight, arena,
+};
+use crate::memory::{Block, with_scratch};
 
 /// The most time and bytes that one operator may spend on running while planning.
 const FOLD_NANOSECONDS: u64 = 20_000;
@@ -35,10 +37,10 @@ pub struct Instruction {
 pub struct Stage {
     pub tasks: Vec<Task>,
     pub arena_bytes: usize,
-    storage: Vec<Storage>,
-    buffers: Buffers,
+    pub(super) storage: Vec<Storage>,
+    pub(super) buffers: Buffers,
     /// The offsets of the buffers that lie in the arena.
-    offsets: Vec<(BufferId, usize)>,
+    pub(super) offsets: Vec<(BufferId, usize)>,
     end: End,
 }
 
@@ -47,14 +49,6 @@ enum End {
     Outputs(Vec<View>),
     /// The instruction to go on from, the values so far, and the buffers that are read again.
     Resume(usize, Vec<Option<View>>, Vec<BufferId>),
-}
-
-/// A stage's memory for one request.
-#[derive(Default)]
-pub struct Bound {
-    pub buffers: Buffers,
-    /// By buffer, the blocks of all but the stage's known ones.
-    blocks: Vec<Option<Block>>,
 }
 
 impl Flow {
@@ -216,12 +210,9 @@ impl Planner {
 
     /// Runs the current operator's loops now, which makes its results known.
     fn fold(&mut self, first_buffer: usize, first_task: usize) -> Result<()> {
-        for (buffer, storage) in self.storage.iter_mut().enumerate().skip(first_buffer) {
-            if let Storage::Work { bytes, .. } = *storage {
-                let block = Block::new(bytes)?;
-                // SAFETY: `storage` keeps the block.
-                unsafe { self.buffers.bind(BufferId(buffer), &block) };
-                *storage = Storage::Known(block);
+        for buffer in first_buffer..self.storage.len() {
+            if let Storage::Work { bytes, .. } = self.storage[buffer] {
+                self.store(BufferId(buffer), Storage::Known(Block::new(bytes)?));
             }
         }
         let mut tasks = self.tasks.drain(first_task..);
@@ -276,14 +267,9 @@ impl Planner {
 impl Task {
     /// Runs the whole loop on this thread.
     pub fn run_here(&self, buffers: &Buffers) -> Result<()> {
-        let mut scratch = (self.scratch_bytes > 0)
-            .then(|| Block::new(self.scratch_bytes))
-            .transpose()?;
-        // SAFETY: the block is new.
-        let scratch = scratch
-            .as_mut()
-            .map(|block| unsafe { block.as_mut_slice() });
-        (self.body)(buffers, 0..self.work.units, scratch.unwrap_or_default())
+        with_scratch(self.scratch_bytes, |scratch| {
+            (self.body)(buffers, 0..self.work.units, scratch)
+        })
     }
 }
 
@@ -314,48 +300,5 @@ impl Stage {
             End::Outputs(views) => views,
             End::Resume(..) => &[],
         }
-    }
-
-    /// Gives every buffer an address. `arena` has at least `arena_bytes`, and the outputs get new blocks.
-    ///
-    /// # Safety
-    /// `inputs` outlive the result, and nothing else uses `arena` meanwhile.
-    pub unsafe fn bind(&self, inputs: &[Tensor<'_>], arena: &Block) -> Result<Bound> {
-        let mut blocks = vec![None; self.storage.len()];
-        for (block, storage) in blocks.iter_mut().zip(&self.storage) {
-            if let Storage::Input(position) = *storage {
-                // SAFETY: the caller's promise, and loops write only the tensors that they made.
-                *block = Some(unsafe { Block::borrow(&inputs[position]) });
-            }
-        }
-        for &(buffer, offset) in &self.offsets {
-            if let Storage::Work { bytes, .. } = self.storage[buffer.0] {
-                blocks[buffer.0] = Some(arena.part(offset, bytes));
-            }
-        }
-        for view in self.outputs() {
-            blocks[view.buffer.0] = Some(Block::short_lived(view.bytes() as usize)?);
-        }
-        let mut buffers = self.buffers.clone();
-        for (buffer, block) in blocks.iter().enumerate() {
-            // SAFETY: `blocks` goes with `buffers`.
-            block
-                .as_ref()
-                .inspect(|block| unsafe { buffers.bind(BufferId(buffer), block) });
-        }
-        Ok(Bound { buffers, blocks })
-    }
-
-    /// # Safety
-    /// The stage's loops have all run, and will not run on `bound` again.
-    pub unsafe fn take_outputs(&self, bound: &Bound) -> Result<Vec<Tensor<'static>>> {
-        let tensors = self.outputs().iter().map(|view| {
-            let block = bound.blocks[view.buffer.0]
-                .clone()
-                .expect("outputs are bound");
-            // SAFETY: the caller's promise.
-            unsafe { block.into_tensor(view.dtype, view.shape.to_vec()) }
-        });
-        tensors.collect()
     }
 }

@@ -112,6 +112,12 @@ impl View {
             })
     }
 
+    /// Whether the elements along the last axis lie one after another.
+    pub fn has_dense_rows(&self) -> bool {
+        let last = self.shape.last().zip(self.strides.last());
+        self.is_empty() || last.is_none_or(|(&size, &stride)| size == 1 || stride == 1)
+    }
+
     /// The axes from the longest stride to the shortest: `[0, 2, 3, 1]` for channels-last. Axes
     /// that say nothing, being of size 1 or repeated, keep their places.
     pub fn order(&self) -> PerAxis<usize> {

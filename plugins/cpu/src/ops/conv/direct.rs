@@ -3,9 +3,8 @@
 use coreloom_abi::{DType, Result};
 use coreloom_kernels::{Patches, Slide};
 
-use super::Convolution;
 use crate::ops::fused::Epilogue;
-use crate::ops::matmul::{Packed, Product, Rows};
+use crate::ops::loops::{Convolution, Packed, Product, Rows};
 use crate::plan::{Planner, View};
 
 /// With fewer channels than this, a tap is too short to pay for loading its pointers.

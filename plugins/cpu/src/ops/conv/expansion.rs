@@ -1,15 +1,16 @@
 //! A 1x1 convolution and the depthwise one after it, a band of lines at a time, so that the wide
 //! image between them never leaves the cache.
 
-use coreloom_abi::{DType, Result};
+use coreloom_abi::Result;
 use coreloom_graph::Constant;
-use coreloom_kernels::{Filters, Gemm, Left, Region, Slide, Unary};
+use coreloom_kernels::{Filters, Slide, Unary};
 
-use super::{Convolution, check_input};
+use super::check_input;
 use crate::ops::Site;
 use crate::ops::fused::{self, BIAS, EXPANSION, EXPANSION_ACTIVATION, Epilogue, SCALE, WEIGHTS};
-use crate::ops::matmul::{PackedWeight, multiply};
-use crate::plan::{Cost, Planner, View, Weight};
+use crate::ops::loops::{Convolution, PackedWeight, Pointwise};
+use crate::ops::matmul::multiply;
+use crate::plan::{Planner, View, Weight};
 
 /// The most multiply-adds of the 1x1 convolution in one band.
 const BAND_STEPS: usize = 3 << 20;
@@ -72,79 +73,12 @@ impl Expansion {
             conv.input = multiply(planner, &conv.input, &right, epilogue)?;
             return conv.depthwise(planner, filters);
         };
-        conv.input = planner.dense(&conv.input)?;
-        conv.describe(planner, " expanded depthwise");
-        let (kernels, activation, [_, high, wide]) =
-            (planner.target.kernels, self.activation, conv.slides);
-        let (depth, columns, bands) = (right.depth, right.columns, high.output.div_ceil(band));
-        let (units, most_pixels) = (conv.input.shape[0] * bands, reach(high, band) * wide.input);
-        let stride = columns.next_multiple_of(16);
-        let pixel_flops = 2 * right.view.len() as u64 + (8 + activation.flops()) * columns as u64;
-        let Cost { flops, bytes } = conv.depthwise_cost();
-        let cost = Cost::new(flops + (units * most_pixels) as u64 * pixel_flops, bytes);
-        planner.emit(
-            units,
-            cost,
-            most_pixels * stride * DType::F32.size(),
-            move |buffers, units, scratch| {
-                for (image, first) in units.map(|unit| (unit / bands, unit % bands * band)) {
-                    let lines = first..high.output.min(first + band);
-                    let [top, bottom] = [0, reach(high, lines.len())].map(|more| {
-                        (first * high.stride + more)
-                            .saturating_sub(high.pad)
-                            .min(high.input)
-                    });
-                    let (pixels, expanded) = (
-                        (bottom - top) * wide.input,
-                        scratch.as_mut_ptr().cast::<f32>(),
-                    );
-                    let start = buffers
-                        .start::<f32>(&conv.input)
-                        .wrapping_add((image * high.input + top) * wide.input * depth);
-                    let line_len = wide.output * columns;
-                    let output = buffers
-                        .start::<f32>(&conv.output)
-                        .wrapping_add((image * high.output + first) * line_len);
-                    let gemm = Gemm {
-                        bias: buffers.start(&bias),
-                        activation,
-                        upcoming: [
-                            Region::of(output, lines.len() * line_len),
-                            Region::of(start.wrapping_add(pixels * depth), pixels * depth),
-                            Region::EMPTY,
-                        ],
-                        ..Gemm::plain(
-                            (pixels, depth, columns),
-                            Left::Matrix(start, depth as isize),
-                            buffers.start(&right.view),
-                            (expanded, stride as isize),
-                        )
-                    };
-                    let source = (
-                        expanded
-                            .wrapping_sub(top * wide.input * stride)
-                            .cast_const(),
-                        [(wide.input * stride) as isize, stride as isize],
-                    );
-                    // SAFETY: the scratch holds the lines that the band reads, and no other unit has it.
-                    unsafe {
-                        kernels.gemm(&gemm);
-                        for line in lines {
-                            conv.depthwise_line(
-                                kernels,
-                                buffers,
-                                &filters,
-                                source,
-                                image * high.output + line,
-                                0..wide.output,
-                            );
-                        }
-                    }
-                }
-                Ok(())
-            },
-        );
-        Ok(())
+        let first = Pointwise {
+            right,
+            bias,
+            activation: self.activation,
+        };
+        conv.expanded_depthwise(planner, first, filters, band)
     }
 
     /// The output lines in a band, if bands pay. Their edges overlap, and are expanded twice.
@@ -152,7 +86,7 @@ impl Expansion {
         let (target, PackedWeight { depth, columns, .. }) = (planner.target, &self.matrix);
         let line_len = (wide.input * columns).max(1);
         let most = (target.l2_bytes / 4 / (4 * line_len)).min(BAND_STEPS / (line_len * depth));
-        let overlap = reach(high, 1).saturating_sub(high.stride);
+        let overlap = ((high.kernel - 1) * high.dilation + 1).saturating_sub(high.stride);
         let (fitting, least) = (
             most.checked_sub(overlap)? / high.stride,
             (4 * overlap).div_ceil(high.stride).max(1),
@@ -161,9 +95,4 @@ impl Expansion {
         let pays = spills && fitting >= least && high.output / least >= target.cores;
         pays.then(|| (high.output.div_ceil(4 * target.cores)).clamp(least, fitting))
     }
-}
-
-/// The input lines under so many output lines.
-fn reach(high: Slide, lines: usize) -> usize {
-    (lines - 1) * high.stride + (high.kernel - 1) * high.dilation + 1
 }

@@ -3,7 +3,6 @@
 //! Both read and write images whose channels are next to each other in memory. An output keeps
 //! ONNX's order of axes as a view, so a chain of convolutions changes layout only at its start.
 
-mod depthwise;
 mod direct;
 mod expansion;
 #[cfg(test)]
@@ -13,7 +12,7 @@ mod winograd;
 
 use coreloom_abi::{DType, Error, Result};
 use coreloom_graph::Constant;
-use coreloom_kernels::{Filters, Slide, Winograd};
+use coreloom_kernels::{Filters, Winograd};
 
 pub use transposed::conv_transpose;
 
@@ -21,21 +20,9 @@ use expansion::Expansion;
 
 use super::Site;
 use super::fused::{self, BIAS, Epilogue, RESIDUAL, SCALE, WEIGHTS};
-use super::matmul::Packed;
+use super::loops::{Convolution, Packed};
 use super::window::Window;
 use crate::plan::{Inputs, Operator, Planner, View, Weight};
-
-/// One convolution at known sizes. Images are `[batch, depth, height, width, channels]`.
-struct Convolution {
-    /// Each pixel's channels are contiguous.
-    input: View,
-    slides: [Slide; 3],
-    groups: usize,
-    /// The bias is a dense row, and the residual is laid out like the output.
-    epilogue: Epilogue,
-    /// Dense.
-    output: View,
-}
 
 /// How constant filters are packed, which decides the kernels.
 #[derive(Clone, Copy)]
@@ -229,21 +216,4 @@ fn as_image(view: &View) -> View {
         image = image.insert_axis(1);
     }
     image
-}
-
-impl Convolution {
-    fn describe(&self, planner: &mut Planner, method: &str) {
-        let ([_, high, wide], input, output) = (self.slides, &self.input.shape, &self.output.shape);
-        planner.detail(format_args!(
-            "{}x{}{method} {}>{} at {}x{}",
-            high.kernel, wide.kernel, input[4], output[4], high.output, wide.output
-        ));
-    }
-}
-
-/// Adds the start of `more` to `sums`.
-fn add(sums: &mut [f32], more: &[f32]) {
-    sums.iter_mut()
-        .zip(more)
-        .for_each(|(sum, more)| *sum += more);
 }

@@ -5,10 +5,11 @@ use coreloom_abi::{DType, Error, Result, Tensor};
 use coreloom_graph::{Constant, Node};
 use coreloom_kernels::Slide;
 
-use super::{add, as_image, check_filters, check_input, epilogue, groups, new_image};
+use super::{as_image, check_filters, check_input, epilogue, groups, new_image};
 use crate::ops::Site;
 use crate::ops::fused::{self, Epilogue, WEIGHTS};
-use crate::ops::matmul::{Packed, PackedWeight, multiply};
+use crate::ops::loops::{Packed, PackedWeight, add};
+use crate::ops::matmul::multiply;
 use crate::ops::window::{AutoPad, Window};
 use crate::plan::{Cost, Operator, Planner, View};
 

@@ -1,8 +1,5 @@
-//! `MatMul` and `Gemm`, alone or fused, and the product that other operators are built on.
+//! `MatMul` and `Gemm`, alone, fused or as attention, and the product that other operators are built on.
 
-mod cut;
-mod packed;
-mod product;
 #[cfg(test)]
 pub mod tests;
 
@@ -10,13 +7,10 @@ use coreloom_abi::{DType, Error, Result};
 use coreloom_graph::Constant;
 use coreloom_kernels::Binary;
 
-pub use cut::{Cut, Sizes};
-pub use packed::{Packed, PackedWeight};
-pub use product::{Product, Rows};
-
 use super::Site;
 use super::elementwise::binary;
 use super::fused::{self, BIAS, Epilogue, RESIDUAL, WEIGHTS};
+use super::loops::{Heads, Packed, PackedWeight, Product, Rows, mismatch};
 use crate::plan::{Inputs, Operator, Planner, View, broadcast_shape};
 
 /// `left * right` for `f32` matrices in the last two axes, whose other axes broadcast.
@@ -69,13 +63,6 @@ pub fn multiply(
     }
     .emit(planner)?;
     rest.apply(planner, output)
-}
-
-pub fn mismatch(left: &View, depth: usize, columns: usize) -> Error {
-    let shape = &left.shape;
-    Error::invalid_input(format!(
-        "cannot multiply {shape:?} by a {depth}x{columns} matrix"
-    ))
 }
 
 /// Packs the right operand now if it is a constant of at least two axes.
@@ -198,6 +185,17 @@ pub fn gemm(site: &mut Site<'_>) -> Result<Operator> {
         } else {
             output
         }])
+    }))
+}
+
+/// Two products around a softmax. The inputs are the queries, the keys with a column each, the values, and perhaps a mask.
+pub fn attention(site: &mut Site<'_>) -> Result<Operator> {
+    let scale = site.node.float_or("scale", 1.0)?;
+    let nan_is_zero = site.node.flag_or("nan_is_zero", false)?;
+    Ok(Box::new(move |planner, inputs| {
+        let [queries, keys, values] = [inputs.at(0)?, inputs.at(1)?, inputs.at(2)?];
+        let heads = Heads::new(planner, [queries, keys, values], inputs.get(3))?;
+        Ok(vec![heads.emit(planner, scale, nan_is_zero)?])
     }))
 }
 

@@ -4,14 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coreloom_abi::{DType, Result};
-use coreloom_kernels::{Gemm, Kernels, Left};
+use coreloom_kernels::Kernels;
 
 use super::{BIAS, Cell, Direction, INITIAL, LENGTHS, rank_three};
 use crate::ops::along::stretches;
 use crate::ops::args::ensure;
 use crate::ops::fused::Epilogue;
 use crate::ops::gather::dense_indices;
-use crate::ops::matmul::{Packed, multiply};
+use crate::ops::loops::{Packed, multiply_within_rows};
+use crate::ops::matmul::multiply;
 use crate::plan::{Buffers, Cost, Inputs, Planner, View};
 
 /// About how long one loop works on one row.
@@ -245,25 +246,14 @@ impl Layer {
 
     /// Sets each row's sums from the state that starts `from` floats into it.
     fn recur(&self, buffers: &Buffers, way: usize, from: usize, rows: &mut [f32]) {
-        let (width, stride, start) = (
-            self.recurrence.columns,
-            self.row_len() as isize,
-            rows.as_mut_ptr(),
+        let bias = &buffers.read(&self.bias)[way * self.recurrence.columns..];
+        multiply_within_rows(
+            self.kernels,
+            buffers,
+            (&self.recurrence, way, bias),
+            (rows, self.row_len()),
+            [from, 2 * self.hidden],
         );
-        let packed = &self.recurrence.view;
-        let gemm = Gemm {
-            bias: buffers.read::<f32>(&self.bias)[way * width..].as_ptr(),
-            ..Gemm::plain(
-                (rows.len() / self.row_len(), self.hidden, width),
-                Left::Matrix(start.wrapping_add(from), stride),
-                buffers
-                    .start::<f32>(packed)
-                    .wrapping_offset(way as isize * packed.strides[0]),
-                (start.wrapping_add(2 * self.hidden), stride),
-            )
-        };
-        // SAFETY: each row has a state and, apart from it, sums; the weights' sizes were checked.
-        unsafe { self.kernels.gemm(&gemm) }
     }
 
     /// One step of one row, whose sums are ready.

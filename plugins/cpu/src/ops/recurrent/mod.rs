@@ -11,7 +11,7 @@ use coreloom_kernels::Unary;
 
 use super::Site;
 use super::args::{ensure, refuse_if};
-use super::matmul::{Packed, PackedWeight};
+use super::loops::{Packed, PackedWeight};
 use crate::plan::{Operator, View};
 use layer::Layer;
 

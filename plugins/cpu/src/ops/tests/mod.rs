@@ -3,14 +3,11 @@
 mod case;
 mod large;
 
-use coreloom_abi::{
-    DType, Device, Machine, Progress, Result, Setting, StepDevice, Tensor, byte_len,
-};
+use coreloom_abi::{DType, Device, Machine, Result, Setting, StepDevice, Tensor, byte_len};
 use coreloom_graph::Attribute;
 
 use crate::Cpu;
-use crate::memory::Block;
-use crate::testing::run;
+use crate::testing::{finish, run};
 use case::{Case, tensor};
 
 /// Each case, with what is expected of it.
@@ -148,13 +145,8 @@ fn attempt(case: &Case, constants: usize) -> Result<()> {
     let (graph, inputs) = case.graph(constants);
     let graph = graph.build()?;
     let program = Cpu::default().compile(graph.to_model(), &Setting::new(Machine::flat(1)))?;
-    let mut request = program.begin(inputs, &|bytes| bytes < 1 << 20)?;
-    while let Progress::Step(step) = request.next()? {
-        let (units, mut scratch) = (step.work.units, Block::new(step.scratch_bytes)?);
-        // SAFETY: the scratch is ours, and each unit runs once.
-        unsafe { request.run(0..units, scratch.as_mut_slice())? };
-    }
-    Ok(())
+    let request = program.begin(inputs, &|bytes| bytes < 1 << 20)?;
+    finish(request, usize::MAX).map(drop)
 }
 
 #[test]

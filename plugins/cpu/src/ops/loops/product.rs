@@ -5,8 +5,8 @@ use std::sync::Arc;
 use coreloom_abi::Result;
 use coreloom_kernels::{COLUMN_GROUP, Gemm, Kernels, Left, Patches, Region};
 
-use super::Packed;
 use super::cut::{Cut, Piece, Sizes};
+use super::{Packed, is_rows};
 use crate::ops::fused::Epilogue;
 use crate::plan::{Buffers, Cost, Planner, View};
 
@@ -42,6 +42,7 @@ impl Product {
             return Ok(());
         }
         let (target, rows) = (planner.target, self.output.shape[self.output.rank() - 2]);
+        assert!(self.fits_together(target.kernels));
         let Packed { depth, columns, .. } = self.right;
         let batches = self.output.len() / (rows * columns);
         let sizes = Sizes {
@@ -90,6 +91,33 @@ impl Product {
             );
         }
         Ok(())
+    }
+
+    fn fits_together(&self, kernels: Kernels) -> bool {
+        let (Packed { depth, columns, .. }, Epilogue { bias, residual, .. }) =
+            (&self.right, &self.epilogue);
+        let (batch, &[rows, _]) = self.output.shape.split_last_chunk().expect("two axes");
+        let left_fits = match &self.left {
+            Rows::Matrix(left) => is_rows(left, batch, &[rows, *depth]),
+            Rows::Windows {
+                images,
+                patches,
+                step,
+            } => {
+                let ([deep, high, wide], count) = (patches.slides, images.shape[0]);
+                let channels = step * batch.iter().product::<usize>();
+                is_rows(
+                    images,
+                    &[count, deep.input, high.input, wide.input],
+                    &[channels],
+                ) && rows == count * deep.output * high.output * wide.output
+            }
+        };
+        left_fits
+            && self.right.is_for(kernels, batch)
+            && bias.iter().all(|bias| is_rows(bias, batch, &[*columns]))
+            && (residual.iter().chain([&self.output]))
+                .all(|view| is_rows(view, batch, &[rows, *columns]))
     }
 
     fn cost(
@@ -226,4 +254,31 @@ fn upcoming(gemm: &Gemm, sizes: Sizes, piece: &Piece) -> [Region; 3] {
         left,
         share(gemm.residual, column),
     ]
+}
+
+/// In each of `rows`, which are `stride` long, multiplies the floats from `from` by matrix `batch`
+/// of `right`, and writes that and `bias` to those from `to`, which lie after them.
+pub fn multiply_within_rows(
+    kernels: Kernels,
+    buffers: &Buffers,
+    (right, batch, bias): (&Packed, usize, &[f32]),
+    (rows, stride): (&mut [f32], usize),
+    [from, to]: [usize; 2],
+) {
+    let (depth, columns, view) = (right.depth, right.columns, &right.view);
+    assert!(from + depth <= to && to + columns <= stride && columns <= bias.len());
+    let first = (view.offset + batch as isize * view.strides[0]) as usize;
+    let matrix = &buffers.whole::<f32>(view)[first..][..kernels.packed_len(depth, columns)];
+    let start = rows.as_mut_ptr();
+    let gemm = Gemm {
+        bias: bias.as_ptr(),
+        ..Gemm::plain(
+            (rows.len() / stride, depth, columns),
+            Left::Matrix(start.wrapping_add(from), stride as isize),
+            matrix.as_ptr(),
+            (start.wrapping_add(to), stride as isize),
+        )
+    };
+    // SAFETY: every operand lies within a slice, and what is read of a row is not written.
+    unsafe { kernels.gemm(&gemm) }
 }

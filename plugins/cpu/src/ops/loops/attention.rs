@@ -1,12 +1,11 @@
-//! `softmax(queries * keys * scale + mask) * values` as one operator, which rewrites make. The
-//! scores exist only for a few queries at a time.
+//! `softmax(queries * keys * scale + mask) * values` in one loop. The scores exist only for a few
+//! queries at a time.
 
 use coreloom_abi::{DType, Error, Result};
 use coreloom_kernels::{Attention, Kernels, Strided};
 
-use super::Site;
-use super::matmul::{Packed, mismatch};
-use crate::plan::{Buffers, Cost, Operator, Planner, View, broadcast_shape};
+use super::{Packed, mismatch};
+use crate::plan::{Buffers, Cost, Planner, View, broadcast_shape};
 
 /// The most multiply-adds in a unit.
 const UNIT_STEPS: usize = 7 << 19;
@@ -14,21 +13,8 @@ const UNIT_STEPS: usize = 7 << 19;
 /// What a score costs apart from the two products, in multiply-adds that take as long.
 const SCORE_STEPS: usize = 40;
 
-/// The inputs are the queries, the keys with a column each, the values, and perhaps a mask.
-pub fn attention(site: &mut Site<'_>) -> Result<Operator> {
-    let scale = site.node.float_or("scale", 1.0)?;
-    let nan_is_zero = site.node.flag_or("nan_is_zero", false)?;
-    Ok(Box::new(move |planner, inputs| {
-        let [queries, keys, values] = [inputs.at(0)?, inputs.at(1)?, inputs.at(2)?];
-        let heads = Heads::new(planner, [queries, keys, values], inputs.get(3))?;
-        let output = heads.output.clone();
-        heads.emit(planner, scale, nan_is_zero)?;
-        Ok(vec![output])
-    }))
-}
-
 /// The operands, with the same axes before their last two.
-struct Heads {
+pub struct Heads {
     queries: View,
     keys: View,
     values: View,
@@ -43,11 +29,13 @@ fn matrix(view: &View) -> Result<(&[usize], [usize; 2])> {
 }
 
 impl Heads {
-    fn new(
+    pub fn new(
         planner: &mut Planner,
         [queries, keys, values]: [&View; 3],
         mask: Option<&View>,
     ) -> Result<Self> {
+        let mut operands = [queries, keys, values].into_iter().chain(mask);
+        assert!(operands.all(|view| view.dtype == DType::F32));
         let (query_batch, [query_count, key_width]) = matrix(queries)?;
         let (key_batch, [depth, key_count]) = matrix(keys)?;
         let (value_batch, [value_count, value_width]) = matrix(values)?;
@@ -93,9 +81,11 @@ impl Heads {
         })
     }
 
-    fn emit(self, planner: &mut Planner, scale: f32, nan_is_zero: bool) -> Result<()> {
-        if self.output.is_empty() {
-            return Ok(());
+    /// Gives the output.
+    pub fn emit(self, planner: &mut Planner, scale: f32, nan_is_zero: bool) -> Result<View> {
+        let result = self.output.clone();
+        if result.is_empty() {
+            return Ok(result);
         }
         let kernels = planner.target.kernels;
         let ([key_width, key_count], [query_count, value_width]) =
@@ -179,7 +169,7 @@ impl Heads {
                 Ok(())
             },
         );
-        Ok(())
+        Ok(result)
     }
 }
 

@@ -4,6 +4,7 @@ use coreloom_abi::{DType, Result};
 use coreloom_graph::Constant;
 use coreloom_kernels::{COLUMN_GROUP, Kernels, Strided};
 
+use super::is_rows;
 use crate::ops::Weights;
 use crate::plan::{Cost, Planner, View, Weight};
 
@@ -96,8 +97,18 @@ impl PackedWeight {
 }
 
 impl Packed {
+    /// Whether it has a matrix of these kernels' size for each entry of `batch`.
+    pub(super) fn is_for(&self, kernels: Kernels, batch: &[usize]) -> bool {
+        is_rows(
+            &self.view,
+            batch,
+            &[kernels.packed_len(self.depth, self.columns)],
+        )
+    }
+
     /// Emits a loop that packs the matrices in the last two axes of an `f32` view.
     pub fn new(planner: &mut Planner, matrices: &View) -> Result<Self> {
+        assert_eq!(matrices.dtype, DType::F32);
         let (kernels, rank) = (planner.target.kernels, matrices.rank());
         let mut matrices = matrices.clone();
         let batch_shape = matrices.shape[..rank - 2].to_vec();
