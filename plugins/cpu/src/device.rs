@@ -97,9 +97,7 @@ impl StepDevice for Cpu {
             .filter(|task| task.nanoseconds() > INLINE_NANOSECONDS);
         let mut description = Description::default();
         description.steps = steps.map(|task| (task.label.clone(), task.work)).collect();
-        description.working_bytes = stage
-            .output_bytes()
-            .saturating_add(stage.arena_bytes as u64);
+        description.working_bytes = stage.working_bytes();
         Ok(description)
     }
 }

@@ -190,14 +190,16 @@ pub struct WeightStore {
     /// The bytes that are still expected.
     expected: usize,
     used: u64,
+    most: u64,
 }
 
 impl WeightStore {
-    pub fn new(expected_bytes: u64) -> Self {
+    pub fn new(expected_bytes: u64, most_bytes: u64) -> Self {
         Self {
             rest: None,
             expected: expected_bytes as usize,
             used: 0,
+            most: most_bytes,
         }
     }
 
@@ -215,6 +217,13 @@ impl WeightStore {
 
     fn next_block(&mut self, len: usize) -> Result<Block> {
         let padded = len.next_multiple_of(ALIGNMENT);
+        if self.used + padded as u64 > self.most {
+            let message = format!(
+                "the packed weights take more than the limit of {} bytes",
+                self.most
+            );
+            return Err(Error::of_kind(ErrorKind::OutOfMemory, message));
+        }
         let rest = match self.rest.take() {
             Some(rest) if rest.len() >= padded => rest,
             _ => Block::new(padded.max(self.expected))?,

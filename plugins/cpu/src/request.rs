@@ -38,7 +38,7 @@ impl<'a> Request<'a> {
         budget: &'a dyn Budget,
     ) -> Result<Self> {
         let stage = program.first_stage(&inputs)?;
-        budget.reserve(stage.output_bytes())?;
+        budget.reserve(stage.bytes_outside_arena())?;
         let arena = program.take_arena(stage.arena_bytes, budget)?;
         // SAFETY: the request keeps the inputs and has the arena to itself.
         let bound = unsafe { stage.bind(&inputs, &arena)? };
@@ -59,10 +59,7 @@ impl<'a> Request<'a> {
         (self.stage, self.bound, self.started) = (Arc::new(stage), Bound::default(), 0);
         let freed = self.later.extract_if(.., |arena| !arena.is_shared());
         self.spare_bytes += freed.map(|arena| arena.len() as u64).sum::<u64>();
-        let bytes = self
-            .stage
-            .output_bytes()
-            .saturating_add(self.stage.arena_bytes as u64);
+        let bytes = self.stage.working_bytes();
         self.budget
             .reserve(bytes.saturating_sub(self.spare_bytes))?;
         self.spare_bytes = self.spare_bytes.saturating_sub(bytes);

@@ -15,6 +15,14 @@ use crate::rewrite;
 /// A constant up to this size may be a shape or a mask, so even describing needs its values.
 const SMALL_BYTES: usize = 64 << 10;
 
+/// Each node packs its own copy of a weight, so packing has a limit: this many times the weights
+/// in the file, and then the memory budget or, without one, [`PACKED_BYTES`].
+const PACKED_GROWTH: u64 = 32;
+const PACKED_BYTES: u64 = 2 << 30;
+
+/// A smaller budget counts as this, and is left for the host to refuse with what the model needs.
+const LEAST_PACKED_BYTES: u64 = 16 << 20;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Run,
@@ -65,8 +73,10 @@ pub fn program(
     let input_types = types.collect::<Result<_>>()?;
     rewrite::widen(&mut graph);
     let spare = |used| memory_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(used));
-    let spare_bytes = spare(graph.weight_bytes());
-    fold::constants(&mut graph, target, purpose, spare_bytes)?;
+    let file_bytes = graph.weight_bytes();
+    let most = memory_bytes.map_or(PACKED_BYTES, |limit| limit.max(LEAST_PACKED_BYTES));
+    let most = most.saturating_add(PACKED_GROWTH * file_bytes);
+    fold::constants(&mut graph, target, purpose, spare(file_bytes))?;
     rewrite::fuse(&mut graph);
     // Only now, since folding computes on this machine.
     if let Purpose::Describe(isa) = purpose {
@@ -75,7 +85,7 @@ pub fn program(
 
     let least = estimate(&graph);
     let mut weights = Weights {
-        store: (purpose == Purpose::Run).then(|| WeightStore::new(least)),
+        store: (purpose == Purpose::Run).then(|| WeightStore::new(least, most)),
         spare_bytes: if winograd { spare(least) } else { 0 },
         subnormals: 0,
     };
@@ -124,7 +134,9 @@ fn lower(mut graph: Graph, target: Target, weights: &mut Weights) -> Result<Flow
             node: node.to_string(),
             operator,
             inputs,
-            outputs: node.outputs.clone(),
+            outputs: (node.outputs.iter())
+                .map(|id| id.map(|id| (id, graph[id].dtype())))
+                .collect(),
         });
     }
     for &id in &graph.outputs {

@@ -15,7 +15,14 @@ use crate::plan::{Operator, Planner, View};
 type Label = u8;
 const ELLIPSIS: u8 = b'.';
 
+/// Planning compares each input with all the later ones.
+const MAX_INPUTS: usize = 256;
+
 pub fn einsum(site: &mut Site<'_>) -> Result<Operator> {
+    refuse_if!(
+        site.node.inputs.len() > MAX_INPUTS,
+        "it has more than {MAX_INPUTS} inputs"
+    );
     site.require_all(site.node.inputs.len().max(1), DType::F32)?;
     let equation = site.node.string_or("equation", "")?.replace(' ', "");
     let (left, right) = equation

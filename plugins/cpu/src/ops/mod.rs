@@ -44,10 +44,15 @@ use coreloom_abi::{Error, Result};
 pub use conv::is_depthwise;
 pub use site::{Site, Weights};
 
-use crate::plan::Operator;
+use crate::plan::{Operator, checked_bytes};
 use crate::rewrite::DOMAIN;
 
 pub fn build(site: &mut Site<'_>) -> Result<Operator> {
+    for constant in (0..site.node.inputs.len()).filter_map(|position| site.constant(position)) {
+        if let Some(dtype) = constant.dtype() {
+            checked_bytes(dtype, &constant.shape)?;
+        }
+    }
     match (site.node.domain.as_str(), site.node.op.as_str()) {
         ("" | DOMAIN, "MatMul") => matmul::matmul(site),
         ("" | DOMAIN, "Gemm") => matmul::gemm(site),

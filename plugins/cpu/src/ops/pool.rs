@@ -134,12 +134,22 @@ fn emit(planner: &mut Planner, pool: Pool, input: View, output: &View) {
         planner.target.kernels,
         Cost::new(flops, input.bytes() + output.bytes()),
     );
+    // Along a line of a plane, the kernel tries every tap from the last window's first to the first
+    // window's last. A stride that is longer than the line puts any number between them.
+    let is_scattered = pool.channels == 1 && pool.slides[2].stride > pool.slides[2].input;
     planner.fill(
         output,
         pool.channels.max(1),
         cost,
         move |buffers, pixels, output| {
-            kernels.pool(&pool, buffers.read(&input), pixels, output);
+            let input = buffers.read(&input);
+            if !is_scattered {
+                kernels.pool(&pool, input, pixels, output);
+                return Ok(());
+            }
+            for (pixel, output) in pixels.zip(output.chunks_mut(1)) {
+                kernels.pool(&pool, input, pixel..pixel + 1, output);
+            }
             Ok(())
         },
     );

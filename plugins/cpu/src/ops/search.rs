@@ -1,6 +1,6 @@
 //! Operators that find positions: of the extremes, of the greatest few, of what is not zero.
 
-use coreloom_abi::{DType, Error, Result};
+use coreloom_abi::{DType, Result};
 
 use super::along::Along;
 use super::args::{ensure, number, single};
@@ -150,7 +150,7 @@ fn sort_key<L: Lane>(x: L) -> u64 {
 }
 
 /// The row-major positions of the elements that are not 0. How many there are decides later shapes,
-/// so they are found while planning.
+/// so planning finds them, as a bit for each element. The list is made within the memory budget.
 fn true_positions(planner: &mut Planner, view: &View) -> Result<View> {
     const MAX_LEN: usize = 1 << 28;
     ensure!(
@@ -159,20 +159,36 @@ fn true_positions(planner: &mut Planner, view: &View) -> Result<View> {
         view.len()
     );
     let (buffers, reader) = (planner.known_buffers(view)?, Reader::new(view));
-    let (mut found, mut spare) = (Vec::new(), [0f64; 256]);
+    // For each word: its bits, and how many are set before it.
+    let (mut words, mut count, mut spare) = (Vec::new(), 0, [0f64; 256]);
     for start in (0..view.len()).step_by(spare.len()) {
         let block = reader.read(buffers, start..view.len().min(start + 256), &mut spare);
-        found
-            .try_reserve(block.len())
-            .map_err(Error::invalid_input)?;
-        found.extend(
-            (start as i64..)
-                .zip(block)
-                .filter(|(_, x)| x.is_true())
-                .map(|(position, _)| position),
-        );
+        for elements in block.chunks(64) {
+            let bits = elements
+                .iter()
+                .rfold(0, |bits, x| bits << 1 | u64::from(x.is_true()));
+            words.push((bits, count));
+            count += bits.count_ones() as usize;
+        }
     }
-    planner.constant(&[found.len()], &found)
+    let output = planner.tensor(DType::I64, &[count])?;
+    let cost = Cost::new(32 * (count + words.len()) as u64, output.bytes());
+    planner.fill(&output, 1, cost, move |_, entries, output: &mut [i64]| {
+        let first = words.partition_point(|&(_, before)| before <= entries.start) - 1;
+        let (mut skip, mut output) = (entries.start - words[first].1, output.iter_mut());
+        for (start, &(mut bits, _)) in (64 * first as i64..).step_by(64).zip(&words[first..]) {
+            (0..std::mem::take(&mut skip)).for_each(|_| bits &= bits - 1);
+            while bits != 0 {
+                let Some(position) = output.next() else {
+                    return Ok(());
+                };
+                *position = start + i64::from(bits.trailing_zeros());
+                bits &= bits - 1;
+            }
+        }
+        Ok(())
+    });
+    Ok(output)
 }
 
 pub fn non_zero(site: &mut Site<'_>) -> Result<Operator> {

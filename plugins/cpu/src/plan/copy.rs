@@ -2,7 +2,7 @@
 
 use coreloom_abi::{Error, Result};
 
-use super::{Planner, View, Walk};
+use super::{Planner, View, Walk, checked_bytes};
 
 impl Planner {
     /// `view` if it is dense, and otherwise a dense copy. For another order of axes in memory,
@@ -31,7 +31,7 @@ impl Planner {
 
     /// The same elements under another shape, copied only if strides cannot say it.
     pub fn reshape(&mut self, view: &View, shape: &[usize]) -> Result<View> {
-        if coreloom_abi::byte_len(view.dtype, shape)? as u64 != view.bytes() {
+        if checked_bytes(view.dtype, shape)? as u64 != view.bytes() {
             let message = format!("cannot reshape {:?} to {shape:?}", view.shape);
             return Err(Error::invalid_input(message));
         }

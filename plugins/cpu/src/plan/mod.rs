@@ -18,7 +18,7 @@ mod write;
 pub use buffers::{Bound, Buffers};
 pub use planner::{Cost, Planner, Target, Task, Weight};
 pub use stage::{Flow, Instruction, Stage};
-pub use view::{BufferId, PerAxis, View, broadcast_shape};
+pub use view::{BufferId, PerAxis, View, broadcast_shape, checked_bytes};
 pub use walk::Walk;
 
 use coreloom_abi::{Error, Result};

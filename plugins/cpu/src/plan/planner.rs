@@ -92,6 +92,8 @@ pub struct Planner {
     pub(super) needs_value: bool,
     /// The dense copies that were made of views.
     pub(super) copies: HashMap<View, View>,
+    /// What loops that ran while planning have written.
+    pub(super) folded_bytes: usize,
     /// The label of the next loop.
     pub(super) label: String,
 }
@@ -106,6 +108,7 @@ impl Planner {
             used: Vec::new(),
             needs_value: false,
             copies: HashMap::new(),
+            folded_bytes: 0,
             label: String::new(),
         }
     }
@@ -150,6 +153,12 @@ impl Planner {
     pub fn known(&mut self, tensor: &Tensor<'_>) -> Result<View> {
         let block = Block::copy_of(tensor.as_bytes())?;
         Ok(self.add(Storage::Known(block), tensor.dtype(), tensor.shape()))
+    }
+
+    /// A list of zeros. However long it is, it takes no memory until a loop reads it.
+    pub fn zeros(&mut self, dtype: DType, len: usize) -> Result<View> {
+        let block = Block::new(checked_bytes(dtype, &[len])?)?;
+        Ok(self.add(Storage::Known(block), dtype, &[len]))
     }
 
     pub fn weight(&mut self, weight: &Weight) -> View {

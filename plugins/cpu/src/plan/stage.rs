@@ -7,12 +7,22 @@ use coreloom_kernels::Kernels;
 use super::planner::Storage;
 use super::{
     Bound, BufferId, Buffers, Inputs, Operator, Planner, Target, Task, View, Weight, arena,
+    checked_bytes,
 };
 use crate::memory::{Block, with_scratch};
 
 /// The most time and bytes that one operator may spend on running while planning.
 const FOLD_NANOSECONDS: u64 = 20_000;
 const FOLD_BYTES: usize = 64 << 10;
+
+/// The most bytes that all the operators of a stage may make that way, outside the memory budget.
+const STAGE_FOLD_BYTES: usize = 64 << 20;
+
+/// The loops of a stage, which are made before the budget is asked. They would run for minutes.
+const MAX_TASKS: usize = 1 << 21;
+
+/// Scratch up to this size belongs to the workers. Any larger counts as the request's memory.
+const FREE_SCRATCH_BYTES: usize = 4 << 20;
 
 /// A graph as operators.
 pub struct Flow {
@@ -30,13 +40,36 @@ pub struct Instruction {
     pub node: String,
     pub operator: Operator,
     pub inputs: Vec<Option<ValueId>>,
-    pub outputs: Vec<Option<ValueId>>,
+    /// Each with its type in the graph, which its readers were built for.
+    pub outputs: Vec<Option<(ValueId, Option<DType>)>>,
+}
+
+impl Instruction {
+    /// A malformed node can give a type other than the one that the graph says.
+    fn check(&self, views: &[View]) -> Result<()> {
+        for (position, output) in self.outputs.iter().enumerate() {
+            match (output, views.get(position)) {
+                (Some(_), None) => {
+                    return Err(Error::new("it has more outputs than the operator gives"));
+                }
+                (Some((_, Some(stated))), Some(View { dtype, .. })) if dtype != stated => {
+                    return Err(Error::new(format!(
+                        "output {position} is {dtype}, not {stated}"
+                    )));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The loops up to the outputs, or up to an operator that needs their results to plan.
 pub struct Stage {
     pub tasks: Vec<Task>,
     pub arena_bytes: usize,
+    /// The largest scratch area, if it counts as the request's.
+    scratch_bytes: usize,
     pub(super) storage: Vec<Storage>,
     pub(super) buffers: Buffers,
     /// The offsets of the buffers that lie in the arena.
@@ -57,7 +90,7 @@ impl Flow {
         let mut planner = Planner::new(self.target);
         let mut values = vec![None; self.weights.len()];
         for (position, (id, (dtype, shape))) in self.inputs.iter().zip(inputs).enumerate() {
-            coreloom_abi::byte_len(*dtype, shape)?;
+            checked_bytes(*dtype, shape)?;
             values[id.0] = Some(planner.add(Storage::Input(position), *dtype, shape));
         }
         self.plan_from(0, planner, values)
@@ -99,7 +132,7 @@ impl Flow {
             match planner.apply(instruction, &inputs) {
                 Ok(outputs) => {
                     for (id, view) in instruction.outputs.iter().zip(outputs) {
-                        id.inspect(|id| values[id.0] = Some(view));
+                        id.inspect(|(id, _)| values[id.0] = Some(view));
                     }
                 }
                 // With no loop before it, an operator can still be waiting for the request's inputs.
@@ -146,14 +179,12 @@ impl Planner {
         self.used.extend(inputs.iter().map(|view| view.buffer));
         self.label.clone_from(&instruction.op);
         let outputs = (instruction.operator)(self, inputs).and_then(|outputs| {
-            match instruction
-                .outputs
-                .iter()
-                .skip(outputs.len())
-                .any(Option::is_some)
-            {
-                true => Err(Error::new("it has more outputs than the operator gives")),
-                false => Ok(outputs),
+            instruction.check(&outputs)?;
+            match self.tasks.len() <= MAX_TASKS {
+                true => Ok(outputs),
+                false => Err(Error::invalid_input(format!(
+                    "the request takes more than the limit of {MAX_TASKS} loops"
+                ))),
             }
         });
         if outputs.is_err() {
@@ -205,7 +236,8 @@ impl Planner {
                 storage => matches!(storage, Storage::Known(_)),
             });
         let time = self.tasks[first_task..].iter().map(Task::nanoseconds);
-        all_known && new_bytes <= FOLD_BYTES && time.sum::<u64>() <= FOLD_NANOSECONDS
+        let most_bytes = FOLD_BYTES.min(STAGE_FOLD_BYTES - self.folded_bytes);
+        all_known && new_bytes <= most_bytes && time.sum::<u64>() <= FOLD_NANOSECONDS
     }
 
     /// Runs the current operator's loops now, which makes its results known.
@@ -213,6 +245,7 @@ impl Planner {
         for buffer in first_buffer..self.storage.len() {
             if let Storage::Work { bytes, .. } = self.storage[buffer] {
                 self.store(BufferId(buffer), Storage::Known(Block::new(bytes)?));
+                self.folded_bytes += bytes;
             }
         }
         let mut tasks = self.tasks.drain(first_task..);
@@ -253,7 +286,12 @@ impl Planner {
             }
         }
         let (offsets, arena_bytes) = arena::lay_out(&sizes);
+        let scratches = self.tasks.iter().map(|task| task.scratch_bytes);
         Stage {
+            scratch_bytes: scratches
+                .filter(|&bytes| bytes > FREE_SCRATCH_BYTES)
+                .max()
+                .unwrap_or(0),
             tasks: self.tasks,
             arena_bytes,
             storage: self.storage,
@@ -281,6 +319,17 @@ impl Stage {
             .fold(0, u64::saturating_add)
     }
 
+    /// All that a request needs for the stage.
+    pub fn working_bytes(&self) -> u64 {
+        self.bytes_outside_arena()
+            .saturating_add(self.arena_bytes as u64)
+    }
+
+    pub fn bytes_outside_arena(&self) -> u64 {
+        self.output_bytes()
+            .saturating_add(self.scratch_bytes as u64)
+    }
+
     /// About what keeping the stage costs. Weights, which it shares, count as small.
     pub fn size_bytes(&self) -> usize {
         let own = |storage: &Storage| match storage {
@@ -300,5 +349,48 @@ impl Stage {
             End::Outputs(views) => views,
             End::Resume(..) => &[],
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coreloom_abi::Machine;
+
+    use super::*;
+    use crate::plan::Cost;
+
+    /// Plans `count` operators, each of which makes a tensor and emits some loops.
+    fn plan(count: usize, bytes: usize, loops: usize) -> Result<Stage> {
+        let instruction = |_| Instruction {
+            op: String::new(),
+            node: String::new(),
+            operator: Box::new(move |planner, _| {
+                let output = planner.tensor(DType::U8, &[bytes])?;
+                (0..loops).for_each(|_| planner.emit(1, Cost::default(), 0, |_, _, _| Ok(())));
+                Ok(vec![output])
+            }),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+        };
+        let flow = Flow {
+            target: crate::device::target(&Machine::flat(1))?,
+            instructions: (0..count).map(instruction).collect(),
+            weights: Vec::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+        };
+        flow.plan(&[])
+    }
+
+    #[test]
+    fn only_so_much_is_computed_while_planning() {
+        let stage = plan(STAGE_FOLD_BYTES / FOLD_BYTES + 3, FOLD_BYTES, 1);
+        assert_eq!(stage.unwrap().tasks.len(), 3);
+    }
+
+    #[test]
+    fn a_stage_of_too_many_loops_is_refused() {
+        let error = plan(1000, 2 * FOLD_BYTES, MAX_TASKS / 999).err().unwrap();
+        assert!(error.message.contains("loops"), "{error}");
     }
 }

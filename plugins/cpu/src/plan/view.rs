@@ -35,11 +35,19 @@ impl Clone for View {
     }
 }
 
-/// The size of a tensor, unless no machine could hold it. So sums of costs cannot overflow.
-pub(super) fn checked_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
-    match coreloom_abi::byte_len(dtype, shape)? {
-        bytes if bytes as u64 <= 1 << 44 => Ok(bytes),
-        _ => Err(Error::invalid_input(format!(
+/// The size of a tensor, unless no machine could hold it, or could if its empty axes were not.
+/// So arithmetic on sizes and costs has room to spare.
+pub fn checked_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
+    let bytes = coreloom_abi::byte_len(dtype, shape)?;
+    let span = match bytes {
+        0 => shape
+            .iter()
+            .fold(dtype.size(), |span, &size| span * size.max(1)),
+        _ => bytes,
+    };
+    match span as u64 <= 1 << 44 {
+        true => Ok(bytes),
+        false => Err(Error::invalid_input(format!(
             "a {dtype} tensor of shape {shape:?} is too large"
         ))),
     }

@@ -50,7 +50,7 @@ pub fn attention(editor: &mut Editor<'_>, node: &Node) -> Option<Node> {
     let axis = softmax
         .int_or("axis", if softmax.opset < 13 { 1 } else { -1 })
         .ok()?;
-    let is_last = axis == -1 || axis + 1 == editor.graph[masked].rank()? as i64;
+    let is_last = axis == -1 || axis == editor.graph[masked].rank()? as i64 - 1;
     let ((queries, keys, scale), mask) = match editor.only_from(masked, "Add") {
         Some(sum) => operands(sum, "Add")
             .find_map(|(scores, mask)| Some((editor.scores(scores)?, Some(mask))))?,

@@ -1,9 +1,14 @@
 //! Matching patterns, backwards from their last node.
 
+use std::cell::Cell;
+
 use coreloom_abi::{DType, Element, Tensor};
 use coreloom_graph::{Constant, Graph, Node, Value, ValueId};
 
 use super::{DOMAIN, prune, readers};
+
+/// The channels that one pass may work out new constants for. A large network has a million.
+const MAX_CHANNELS: usize = 1 << 24;
 
 /// If `node` ends a pattern, gives one node that computes the same. Its name and outputs will be
 /// those of `node`.
@@ -16,6 +21,7 @@ pub fn apply(graph: &mut Graph, rules: &[Rule]) {
         graph,
         producers,
         readers,
+        channels_left: Cell::new(MAX_CHANNELS),
     };
     for position in 0..editor.graph.nodes.len() {
         let mut node = std::mem::take(&mut editor.graph.nodes[position]);
@@ -39,6 +45,7 @@ pub struct Editor<'a> {
     producers: Vec<Option<usize>>,
     /// As they were before any replacement, which only moves reads.
     readers: Vec<usize>,
+    channels_left: Cell<usize>,
 }
 
 impl Editor<'_> {
@@ -102,6 +109,12 @@ impl Editor<'_> {
             let size = constant.shape.iter().rev().nth(from_end - 1);
             constant.len() == len && size == Some(&len) && self.is_no_deeper(id, beside)
         })
+    }
+
+    /// `None` once the pass has worked on too many.
+    pub fn spend_channels(&self, count: usize) -> Option<()> {
+        let left = self.channels_left.get().checked_sub(count);
+        left.map(|left| self.channels_left.set(left))
     }
 
     pub fn add_row<T: Element>(&mut self, elements: Vec<T>) -> Option<ValueId> {

@@ -74,6 +74,7 @@ pub fn channel_affine(editor: &mut Editor<'_>, node: &Node) -> Option<Node> {
             .open_product(x)
             .filter(|conv| conv.op == "Conv" && conv.input(RESIDUAL).is_none())?;
         let len = *editor.constant(conv.input(WEIGHTS)?)?.shape.first()?;
+        editor.spend_channels(len)?;
         let (factors, shifts) = editor
             .affine(node, x, len)
             .filter(|(factors, _)| factors.iter().all(|factor| factor.is_finite()))?;

@@ -23,7 +23,9 @@ fn family(graph: &Graph, node: &Node) -> Option<(&'static str, ValueId, usize)> 
         return None;
     };
     let is_plain = node.input(RESIDUAL).is_none() && !node.attributes.contains_key(ACTIVATION);
-    let fits = is_plain && columns.is_multiple_of(COLUMN_GROUP) && graph[input].rank()? >= 2;
+    // Without depth, a matrix can have any number of columns, each of which would get a bias.
+    let fits =
+        is_plain && depth > 0 && columns.is_multiple_of(COLUMN_GROUP) && graph[input].rank()? >= 2;
     fits.then_some((merged, input, depth))
 }
 

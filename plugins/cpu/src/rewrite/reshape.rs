@@ -1,6 +1,7 @@
 //! Replacing the arithmetic that exporters write for `x.view(x.size(0), x.size(1), ..)` with a
 //! constant shape. It is most of a transformer's nodes, and so of the time to plan a new length.
 
+use coreloom_abi::MAX_RANK;
 use coreloom_graph::{Node, ValueId};
 
 use super::editor::{Editor, standard};
@@ -22,8 +23,13 @@ impl Editor<'_> {
 pub fn constant_shape(editor: &mut Editor<'_>, node: &Node) -> Option<Node> {
     let x = node.input(0).filter(|_| node.is("Reshape"))?;
     let mut shape = Vec::new();
-    for part in editor.from(node.input(1)?, "Concat")?.reads() {
+    let concat = editor.from(node.input(1)?, "Concat");
+    for part in concat
+        .filter(|concat| concat.inputs.len() <= MAX_RANK)?
+        .reads()
+    {
         match editor.constant(part) {
+            Some(sizes) if sizes.len() > MAX_RANK => return None,
             Some(sizes) => shape.extend(sizes.to_i64s().filter(|sizes| !sizes.contains(&0))?),
             None => shape.push((editor.size_of(part, x)? == shape.len() as i64).then_some(0)?),
         }

@@ -49,7 +49,7 @@ impl Spread {
         let wanted = match self.output_shape.iter().rev().nth(rank - 1 - axis) {
             Some(&size) => Some(usize::try_from(size).ok()?),
             None if matches!(auto_pad, AutoPad::SameUpper | AutoPad::SameLower) => {
-                Some(full.min(input * stride))
+                Some(full.min(input.saturating_mul(stride)))
             }
             None => None,
         };
@@ -155,14 +155,22 @@ pub fn conv_transpose(site: &mut Site<'_>) -> Result<Operator> {
 fn sources(slide: Slide, at: usize) -> impl Iterator<Item = (usize, usize)> {
     let at = at + slide.pad;
     let last = (at / slide.stride).min(slide.output - 1);
-    let first = at
+    let mut source = at
         .saturating_sub((slide.kernel - 1) * slide.dilation)
         .div_ceil(slide.stride);
-    (first..=last).filter_map(move |source| {
-        let reach = at - source * slide.stride;
-        reach
-            .is_multiple_of(slide.dilation)
-            .then(|| (reach / slide.dilation, source))
+    std::iter::from_fn(move || {
+        while source <= last {
+            let reach = at - source * slide.stride;
+            match reach % slide.dilation {
+                0 => {
+                    source += 1;
+                    return Some((reach / slide.dilation, source - 1));
+                }
+                // On to the next tap, however many positions a wide dilation puts in between.
+                past => source += past.div_ceil(slide.stride),
+            }
+        }
+        None
     })
 }
 

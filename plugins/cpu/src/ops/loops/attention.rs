@@ -116,8 +116,11 @@ impl Heads {
         } else {
             0
         };
+        let steps = query_count
+            .saturating_mul(query_steps)
+            .saturating_add(24 * own);
         let cost = Cost::new(
-            (2 * heads as u64).saturating_mul((query_count * query_steps + 24 * own) as u64),
+            (2 * heads as u64).saturating_mul(steps as u64),
             [&self.queries, &self.keys, &self.values, &self.output]
                 .map(View::bytes)
                 .iter()

@@ -18,6 +18,9 @@ const STREAMING_ROWS: usize = 48;
 
 const BAND_ROWS: usize = 192;
 
+/// Past a depth of a million, slabs grow in place of their number.
+const MAX_SLABS: usize = 4096;
+
 /// Sizes of `batches` products. `depth` counts 32-bit words.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
@@ -40,7 +43,9 @@ impl Sizes {
             true => (self.depth, 1),
             false => (
                 self.depth,
-                self.depth.div_ceil(by_time.min(by_cache).max(256)),
+                self.depth
+                    .div_ceil(by_time.min(by_cache).max(256))
+                    .min(MAX_SLABS),
             ),
         };
         (0..count).map(move |slab| (depth * slab / count, depth * (slab + 1) / count))

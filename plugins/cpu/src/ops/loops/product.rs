@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use coreloom_abi::Result;
+use coreloom_abi::{DType, Result};
 use coreloom_kernels::{COLUMN_GROUP, Gemm, Kernels, Left, Patches, Region};
 
 use super::cut::{Cut, Piece, Sizes};
@@ -58,10 +58,10 @@ impl Product {
             } => (patches.taps(), images.bytes()),
         };
         // What padding reads.
-        let zeros = vec![0.0f32; depth.checked_div(taps).unwrap_or(0)];
-        let zeros = (taps > 0)
-            .then(|| planner.constant(&[zeros.len()], &zeros))
-            .transpose()?;
+        let zeros = depth
+            .checked_div(taps)
+            .map(|len| planner.zeros(DType::F32, len));
+        let zeros = zeros.transpose()?;
         let streams_rows = sizes.weights_stay_in_cache(target)
             && self.output.bytes() + left_bytes > target.l2_bytes as u64 / 2;
         let product = Arc::new(self);
@@ -139,11 +139,13 @@ impl Product {
             Rows::Matrix(_) => 0,
         };
         let visits = sizes.columns.div_ceil(COLUMN_GROUP) + taps;
-        cost.flops += VISIT_FLOPS * (sizes.batches * sizes.rows) as u64 * visits as u64;
+        let mut more =
+            (VISIT_FLOPS * visits as u64).saturating_mul((sizes.batches * sizes.rows) as u64);
         if end == sizes.depth {
-            cost.flops += self.epilogue.activation.flops() * self.output.len() as u64;
+            more = more.saturating_add(self.epilogue.activation.flops() * self.output.len() as u64);
             cost.bytes += self.epilogue.residual.as_ref().map_or(0, View::bytes);
         }
+        cost.flops = cost.flops.saturating_add(more);
         cost
     }
 

@@ -10,6 +10,9 @@ use super::{Convolution, Packed, Product, Rows, is_rows};
 use crate::ops::fused::Epilogue;
 use crate::plan::{Buffers, Cost, Planner, View};
 
+/// Past 25 million pixels or so, bands grow in place of their number.
+const MAX_BANDS: usize = 1 << 14;
+
 /// A convolution as tiles, which are numbered through all its images.
 struct Tiles {
     conv: Convolution,
@@ -110,7 +113,7 @@ impl Tiles {
         let (count, points, target) = (self.count(), self.tile.points(), planner.target);
         let in_cache =
             target.cores * target.l2_bytes / (4 * points * (self.widths[0] + self.widths[1]));
-        let band = count.div_ceil(count.div_ceil(in_cache.max(96)));
+        let band = count.div_ceil(count.div_ceil(in_cache.max(96)).min(MAX_BANDS));
         let strides = self.point_strides(band);
         let stores = [
             planner.tensor(DType::F32, &[points, strides[0]])?,

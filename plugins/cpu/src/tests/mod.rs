@@ -1,5 +1,7 @@
 //! What the device as a whole promises about memory, describing and malformed nodes.
 
+mod excess;
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use coreloom_abi::{DType, Device, Isa, Machine, Setting, StepDevice, Tensor};
