@@ -25,7 +25,7 @@ pub struct Args {
     /// Only these rows: a reference model or an .onnx file, and optionally tokens, as minilm:16
     #[arg(long, short, value_delimiter = ',', value_name = "MODEL[:TOKENS]")]
     model: Vec<String>,
-    /// On how many cores [default: all, and for solo and avx2 also one]
+    /// On how many cores [default: all, and for solo, avx2 and serving also one]
     #[arg(long, short, value_delimiter = ',')]
     cores: Vec<usize>,
     /// How many turns each engine gets, except in the contest

@@ -1,6 +1,7 @@
 //! What `coreloom serve` adds to a request, and how it bears ten times its capacity.
 //!
-//! The client is a process of its own on the same machine, so what it spends counts against us.
+//! The client is a process on the CPUs that the server leaves. Where the server has them all, what
+//! the client spends counts against it.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -31,27 +32,33 @@ pub fn run(args: &Args, engines: &Engines) -> Result<()> {
     let packages = ["--package", "coreloom", "--package", "xtask-client"];
     let client =
         process::build(&[&["--release", "--bin", "xtask-client"], &packages[..]].concat())?;
-    let cpus = child::allowed_cpus()?;
-    let mut bench = Bench {
-        client: Child::start("the client", Command::new(client), &cpus)?,
-        rounds: args.rounds.into(),
-        engines,
-        command: &command,
-        cpus,
-    };
-    println!(
-        "\nServing with binary tensors on {} CPUs: p50 in ms",
-        bench.cpus.len()
-    );
-    println!(
-        "{:16}in process      HTTP     added      gRPC     added",
-        ""
-    );
-    for row in args.rows(&["minilm:16", "minilm:128"])? {
-        bench.added_latency(&row)?;
+    let all = child::allowed_cpus()?;
+    for cpus in args.machines(true)? {
+        let others = Vec::from_iter(all.iter().copied().filter(|cpu| !cpus.contains(cpu)));
+        let (clients, place) = match others.is_empty() {
+            true => (&all, "on the same"),
+            false => (&others, "on the others"),
+        };
+        let cores = cpus.len();
+        let mut bench = Bench {
+            client: Child::start("the client", Command::new(&client), clients)?,
+            rounds: args.rounds.into(),
+            engines,
+            command: &command,
+            cpus,
+        };
+        println!("\nServing with binary tensors on {cores} cores, the client {place}: p50 in ms");
+        println!(
+            "{:16}in process      HTTP     added      gRPC     added",
+            ""
+        );
+        for row in args.rows(&["minilm:16", "minilm:128"])? {
+            bench.added_latency(&row)?;
+        }
+        println!("The aim: under 0.5 ms added.");
+        bench.overload(&Row::parse("minilm:128")?, &Row::parse("minilm:16")?)?;
     }
-    println!("The aim: under 0.5 ms added.");
-    bench.overload(&Row::parse("minilm:128")?, &Row::parse("minilm:16")?)
+    Ok(())
 }
 
 struct Bench<'a> {
@@ -90,7 +97,8 @@ impl Bench<'_> {
         );
         std::fs::write(&file, &config)?;
         let engine = (self.engines).open(&Setup::from_config("coreloom", &config), &self.cpus)?;
-        Ok((engine, Server::start(self.command, &file)?))
+        let server = child::with_mask(&self.cpus, || Server::start(self.command, &file))?;
+        Ok((engine, server))
     }
 
     fn job(&self, name: &'static str, row: &Row, server: &Server) -> Result<Job> {
