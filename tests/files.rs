@@ -388,6 +388,37 @@ fn a_loop_may_make_no_trips() {
 }
 
 #[test]
+fn the_interpreter_leaves_endless_or_huge_work_on_constants_out_of_the_load() {
+    let endless = |graph: &mut GraphBuilder| {
+        let trips = graph.tensor(Tensor::scalar(i64::from(i32::MAX)));
+        let start = graph.tensor(list(&[1f32]));
+        let mut body = graph.body("body");
+        body.input("trip", DType::I64, dims![]);
+        let go = body.input("go", DType::Bool, dims![]);
+        let state = body.input("state", DType::F32, dims![1]);
+        let next = body.op("Neg", &[state]);
+        body.output("go", go);
+        body.output("next", next);
+        let node = graph.node("Loop", &[trips]).input(None).input(start);
+        let [last] = node.attr("body", body).outputs();
+        last
+    };
+    let huge = |graph: &mut GraphBuilder| {
+        let shape = graph.tensor(list(&[1i64 << 20, 1 << 20]));
+        let zeros = graph.op("ConstantOfShape", &[shape]);
+        graph.op("ReduceSum", &[zeros])
+    };
+    for work in [endless, huge] {
+        let mut graph = GraphBuilder::new(17);
+        let x = graph.input("x", DType::F32, dims!["?"]);
+        let constant = work(&mut graph);
+        let y = graph.op("Add", &[x, constant]);
+        graph.output("y", y);
+        load(&bytes(&graph), "", INTERPRETER).unwrap();
+    }
+}
+
+#[test]
 fn an_output_may_be_left_out() {
     let mut graph = GraphBuilder::new(17);
     let x = graph.input("x", DType::F32, dims![2, 1, 1]);

@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod device;
+mod folding;
 mod lower;
 mod session;
 mod team;

@@ -7,7 +7,7 @@ use coreloom_graph::Graph;
 use rten::{Model, NodeId, RunError, RunOptions, ThreadPool};
 
 use crate::device::held_bytes;
-use crate::{lower, team, tensors};
+use crate::{folding, lower, team, tensors};
 
 pub struct Loaded {
     model: Model,
@@ -31,14 +31,16 @@ impl Loaded {
         let inputs = graph.inputs.iter().map(input).collect();
         let output_types = graph.outputs.iter().map(|&id| graph[id].dtype()).collect();
         let weight_bytes = held_bytes(&graph);
+        let may_fold = folding::is_modest(&graph);
         let lowered = lower::graph(&graph)?.to_model();
         // The pages of each weight can now go as soon as rten has its copy.
         drop(graph);
 
         let team = team::of(setting);
         let model = team.run(|| lower::load(lowered))?;
-        let folded = model.partial_run(Vec::new(), model.output_ids(), on(&team));
-        let folded = folded.map_err(explain)?;
+        let fold = || model.partial_run(Vec::new(), model.output_ids(), on(&team));
+        let folded = may_fold.then(fold).transpose().map_err(explain)?;
+        let folded = folded.unwrap_or_default();
         let folded_bytes: u64 = folded.iter().map(|(_, it)| tensors::bytes(it)).sum();
         Ok(Self {
             model,
