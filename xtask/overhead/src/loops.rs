@@ -119,12 +119,15 @@ fn rows() -> Vec<(String, Option<usize>, Cut)> {
 /// body disjoint ranges that cover the units.
 fn answer(run: impl Fn(usize, Cut, Body)) -> Result<()> {
     let kernels = Kernels::up_to(Isa::Avx512);
-    let input: Vec<f32> = (0..LONGEST)
+    let values: Vec<f32> = (0..LONGEST)
         .map(|i| (i % 1000) as f32 / 100.0 - 4.995)
         .collect();
-    let (mut output, mut expected) = (vec![0f32; LONGEST], vec![0f32; LONGEST]);
-    kernels.unary(Unary::Gelu, &input, &mut expected);
-    let mut time_gelu = |len: usize, cut| {
+    let mut expected = vec![0f32; LONGEST];
+    kernels.unary(Unary::Gelu, &values, &mut expected);
+    let time_gelu = |len: usize, cut| {
+        // Where a process's pages lie changes its time by a tenth, so each turn gets new ones.
+        let (mut input, mut output) = (vec![0f32; LONGEST], vec![0f32; LONGEST]);
+        input[..len].copy_from_slice(&values[..len]);
         output[..len].fill(f32::NAN);
         let start = output.as_mut_ptr().expose_provenance();
         let gelu = |units: Range<usize>| {
