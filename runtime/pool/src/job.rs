@@ -11,7 +11,7 @@ use crate::board::Board;
 use crate::lease::Lease;
 use crate::policy::{Cut, JobId, Split, Terms};
 use crate::sync::{AtomicBool, AtomicUsize, UnsafeCell, unpoisoned};
-use crate::{Tenant, Worker};
+use crate::{Blocks, Tenant, Worker};
 
 /// A list of parallel loops. Its methods are called on workers, and must not block.
 pub trait Job: Send + Sync {
@@ -23,6 +23,15 @@ pub trait Job: Send + Sync {
     /// # Safety
     /// `units` lies within the current step, and no unit of a step is run twice.
     unsafe fn run(&self, units: Range<usize>, worker: &Worker) -> Result<()>;
+
+    /// Runs the blocks of one claim, and returns the first unit that has not run.
+    ///
+    /// # Safety
+    /// As for [`Job::run`].
+    unsafe fn run_blocks(&self, blocks: Blocks<'_>, worker: &Worker) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        blocks.run(|units| unsafe { self.run(units, worker) })
+    }
 
     /// Called once, when no block runs any more and the workers have been given back.
     fn finish(self: Box<Self>, outcome: Outcome);

@@ -45,4 +45,5 @@ pub use loops::Cost;
 pub use pool::{Limits, Pool};
 pub use request::{Client, RequestJob};
 pub use seat::Worker;
+pub use stretch::Blocks;
 pub use tenant::{Hold, Layout, Splitter, Tenant, Ticket};

@@ -3,6 +3,7 @@
 
 use std::any::Any;
 use std::cell::Cell;
+use std::convert::Infallible;
 use std::ops::Range;
 use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex};
@@ -12,9 +13,24 @@ use coreloom_abi::{CpuId, Loop, Result};
 use crate::caller::{self, Guest, Launch};
 use crate::policy::{JobKind, Split, Terms};
 use crate::sync::{UnsafeCell, unpoisoned};
-use crate::{Job, Outcome, Signal, Tenant, Worker};
+use crate::{Blocks, Job, Outcome, Signal, Tenant, Worker};
 
-pub(crate) type Body<'a> = dyn Fn(Range<usize>) + Sync + 'a;
+pub(crate) type Body<'a> = dyn LoopBody + 'a;
+
+/// A closure, with a loop over several blocks that is compiled for it.
+pub(crate) trait LoopBody: Fn(Range<usize>) + Sync {
+    fn run_blocks(&self, blocks: Blocks<'_>) -> usize;
+}
+
+impl<F: Fn(Range<usize>) + Sync> LoopBody for F {
+    fn run_blocks(&self, blocks: Blocks<'_>) -> usize {
+        let Ok(end) = blocks.run(|units| {
+            self(units);
+            Ok::<_, Infallible>(())
+        });
+        end
+    }
+}
 
 /// A job is kept only for loops that its caller starts in the same circumstances.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -139,6 +155,13 @@ impl Job for Arc<Call> {
         // SAFETY: the block's claim keeps the caller waiting, and the pointer as it is.
         self.body.with(|body| unsafe { (**body)(units) });
         Ok(())
+    }
+
+    unsafe fn run_blocks(&self, blocks: Blocks<'_>, _: &Worker) -> Result<usize> {
+        // SAFETY: as in `run`.
+        Ok(self
+            .body
+            .with(|body| unsafe { (**body).run_blocks(blocks) }))
     }
 
     fn finish(self: Box<Self>, outcome: Outcome) {

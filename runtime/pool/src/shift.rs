@@ -12,7 +12,7 @@ use crate::caller::{self, Signal};
 use crate::dispatch::Shared;
 use crate::job::{Running, Slot};
 use crate::policy::{JobId, Nanos, SPIN_IDLE, SPIN_IN_JOB, Split};
-use crate::stretch::Stretch;
+use crate::stretch::{Blocks, Stretch};
 use crate::sync::{AtomicU64, Spin, fence, thread};
 use crate::{Outcome, Worker, os};
 
@@ -108,12 +108,8 @@ impl<'a> Shift<'a> {
         }
     }
 
-    fn is_called_off(&self) -> bool {
-        self.permit.0.load(Acquire) != self.permit.1
-    }
-
     fn is_over(&self) -> bool {
-        self.is_called_off() || self.until.has_come()
+        self.permit.0.load(Acquire) != self.permit.1 || self.until.has_come()
     }
 
     /// Takes part in one step after another.
@@ -214,36 +210,37 @@ impl<'a> Shift<'a> {
     }
 
     /// Runs the blocks of a claim, and returns the end of those that it has not given back.
-    fn run_claim(&mut self, step: &Step, shard: usize, grains: Range<u64>) -> u64 {
-        let (slot, mut end) = (self.slot, grains.end);
-        // SAFETY: the claim keeps the step open, so nobody is its opener.
-        slot.running.with(|running| match unsafe { &*running } {
-            Some(running) if running.has_begun => self.run(running, |shift| {
-                let mut next = grains.start;
-                // Every call between short blocks shows, so all but preemption and stopping waits
-                // for the stretch's end.
-                while next < end {
-                    let block = next..end.min(next + u64::from(step.pace.most));
-                    next = block.end;
-                    // SAFETY: it is claimed on the board, which gives out each unit of a step once.
-                    unsafe { running.job.run(step.cut.units(block), shift.worker) }?;
-                    if next == end || slot.stopped.load(Relaxed) {
-                        break;
-                    }
-                    if shift.is_called_off() && slot.board.give_back(step, shard, next..end) {
-                        end = next;
-                    }
+    fn run_claim(&mut self, step: &Step, shard: usize, mut grains: Range<u64>) -> u64 {
+        let (slot, worker, grain) = (self.slot, self.worker, step.cut.grain);
+        loop {
+            let units = step.cut.units(grains.clone());
+            let blocks = Blocks {
+                units: units.clone(),
+                len: grain.saturating_mul(step.pace.most.into()) as usize,
+                permit: self.permit,
+                stopped: &slot.stopped,
+            };
+            // SAFETY: the claim keeps the step open, so nobody is its opener. And the board gives
+            // out each unit of a step once.
+            let reached = slot.running.with(|running| unsafe {
+                let running = (*running).as_ref().filter(|it| it.has_begun)?;
+                self.run(running, || running.job.run_blocks(blocks, worker))
+            });
+            match reached {
+                Some(unit) if unit < units.end && !slot.stopped.load(Relaxed) => {
+                    grains.start = unit as u64 / grain;
                 }
-                Ok(())
-            }),
-            _ => {}
-        });
-        end
+                _ => return grains.end,
+            }
+            if slot.board.give_back(step, shard, grains.clone()) {
+                return grains.start;
+            }
+        }
     }
 
-    fn run(&mut self, running: &Running, blocks: impl FnOnce(&Self) -> Result<()>) {
+    fn run<T>(&mut self, running: &Running, blocks: impl FnOnce() -> Result<T>) -> Option<T> {
         self.gives_way = running.tenant.observe();
-        caller::at_depth(running.terms.kind, || self.slot.attempt(|| blocks(self)));
+        caller::at_depth(running.terms.kind, || self.slot.attempt(blocks))
     }
 
     fn bill(&mut self, shard: usize) -> Nanos {
@@ -321,8 +318,9 @@ impl<'a> Shift<'a> {
                     if !is_ours || self.is_over() || self.is_pause_due() {
                         return Ok(split);
                     }
+                    let worker = self.worker;
                     // SAFETY: the step is not published, so nobody else runs any of it.
-                    let whole = |it: &Self| unsafe { running.job.run(0..split.units, it.worker) };
+                    let whole = || unsafe { running.job.run(0..split.units, worker) };
                     self.run(running, whole);
                     if !split.is_brief {
                         self.bill(0);

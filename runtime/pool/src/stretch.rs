@@ -1,12 +1,14 @@
-//! How many short fixed blocks a worker claims at once.
+//! How many short fixed blocks a worker claims at once, and going through them.
 //!
 //! A claim is a locked instruction, which waits for every store of the block before it. In a loop
 //! that is bound by memory, claiming blocks of two microseconds one by one costs up to a fifth.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::board::Step;
 use crate::policy::Nanos;
+use crate::sync::{AtomicBool, AtomicU64};
 
 /// What a stretch may take, at the pace of the blocks before it.
 const LONGEST: Nanos = 40_000;
@@ -36,6 +38,33 @@ impl Stretch {
         if let Some((_, then)) = last.filter(|&(end, _)| end == ran.start) {
             let blocks = LONGEST * (ran.end - ran.start) / (now - then).max(1);
             self.extra = blocks.clamp(1, MOST_BLOCKS) - 1;
+        }
+    }
+}
+
+/// The blocks of a claim, for as long as the worker may go on with them.
+pub struct Blocks<'a> {
+    pub(crate) units: Range<usize>,
+    pub(crate) len: usize,
+    /// The worker is called away when this word loses this value.
+    pub(crate) permit: (&'a AtomicU64, u64),
+    pub(crate) stopped: &'a AtomicBool,
+}
+
+impl Blocks<'_> {
+    /// Runs at least one, and returns the first unit that has not run. Every call between short
+    /// blocks shows in their time, so this is compiled into the code that knows the block.
+    #[inline]
+    pub(crate) fn run<E>(self, block: impl Fn(Range<usize>) -> Result<(), E>) -> Result<usize, E> {
+        let Range { mut start, end } = self.units;
+        loop {
+            let next = start + self.len.min(end - start);
+            block(start..next)?;
+            start = next;
+            let (word, value) = self.permit;
+            if start == end || word.load(Relaxed) != value || self.stopped.load(Relaxed) {
+                return Ok(start);
+            }
         }
     }
 }
