@@ -30,7 +30,10 @@ pub fn run(args: Args) -> Result<()> {
         return lint();
     }
     let installed = cargo().args(["fuzz", "--version"]).output()?.status;
-    ensure!(installed.success(), "first run `cargo install cargo-fuzz`");
+    ensure!(
+        installed.success(),
+        "first run `cargo install --locked cargo-fuzz`"
+    );
     let targets = match args.target {
         Some(target) => target,
         None => process::output(cargo().args(["fuzz", "list"]))?,
