@@ -66,12 +66,14 @@ impl Devices {
         self.names().contains(&"onnxruntime")
     }
 
-    /// How many of all the cases must pass, so that refusing is no way out.
+    /// How many of all the cases must pass, so that refusing is no way out. There is slack only
+    /// where the count depends on a driver or on ONNX Runtime.
     fn least_passes(self) -> usize {
         match self {
-            Self::Cpu | Self::Interpreter => 800,
+            Self::Cpu => 1335,
+            Self::Interpreter => 1211,
             Self::Gpu => 650,
-            Self::Default => 1150,
+            Self::Default => 1525,
             Self::Onnxruntime | Self::All => 1535,
         }
     }
