@@ -1,10 +1,12 @@
 //! What the process holds of the system, and whether that has stopped growing.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use coreloom::Host;
+
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Footprint {
     /// Since the last was taken.
@@ -19,7 +21,15 @@ pub struct Footprint {
 impl Footprint {
     /// Of a host whose models have been unloaded, once their threads have had time to end.
     pub fn settled(host: &Host) -> Result<Self> {
+        // The main thread, the host's two, and a worker for each CPU. A sample taken while slow
+        // devices still wind down would hide any later growth.
+        let idle = 3 + thread::available_parallelism()?.get();
+        let start = Instant::now();
         thread::sleep(Duration::from_secs(2));
+        while entries("/proc/self/task")? > idle {
+            ensure!(start.elapsed() < PATIENCE, "threads outlive their models");
+            thread::sleep(Duration::from_secs(1));
+        }
         host.trim();
         let status = fs::read_to_string("/proc/self/status")?;
         let mib = |key: &str| {
@@ -32,10 +42,14 @@ impl Footprint {
             peak_mib: mib("VmHWM:")?,
             resident_mib: mib("VmRSS:")?,
             heap_mib: heap_bytes() as f64 / f64::from(1 << 20),
-            threads: fs::read_dir("/proc/self/task")?.count(),
-            descriptors: fs::read_dir("/proc/self/fd")?.count(),
+            threads: entries("/proc/self/task")?,
+            descriptors: entries("/proc/self/fd")?,
         })
     }
+}
+
+fn entries(folder: &str) -> Result<usize> {
+    Ok(fs::read_dir(folder)?.count())
 }
 
 #[cfg(target_env = "gnu")]
