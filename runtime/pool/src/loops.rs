@@ -14,7 +14,7 @@ use crate::{Tenant, caller, os};
 /// About what one unit of a loop costs. Within a factor of two or three is good enough.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cost {
-    // Narrow enough to be passed in registers: copying it would double a trivial loop's time.
+    // Narrow enough to be passed in registers: copying it would add half to a trivial loop's time.
     nanos: f32,
     flops: f32,
     bytes: f32,
