@@ -11,7 +11,7 @@ use crate::board::Step;
 use crate::caller::{self, Signal};
 use crate::dispatch::Shared;
 use crate::job::{Running, Slot};
-use crate::policy::{JobId, Nanos, SPIN_IDLE, SPIN_IN_JOB, Split};
+use crate::policy::{JobId, Nanos, Patience, SPIN_IDLE, SPIN_IN_JOB, Split};
 use crate::stretch::{Blocks, Stretch};
 use crate::sync::{AtomicU64, Spin, fence, thread};
 use crate::{Outcome, Worker, os};
@@ -44,18 +44,20 @@ impl Until<'_> {
 
 /// A worker's thread: does what its mailbox says, and sleeps when that is nothing.
 pub(crate) fn serve(shared: &Shared, worker: &Worker, until: Until<'_>) {
-    let mailbox = &*worker.mailbox;
+    let (mailbox, mut patience) = (&*worker.mailbox, Patience::default());
     while !until.has_come() {
         let (turn, work) = mailbox.read();
         worker.seen.store(turn, Relaxed);
         if let Some((slot, rank)) = work {
-            Shift::new(shared, worker, slot, (&mailbox.turn, turn), rank, until).work();
+            let mut shift = Shift::new(shared, worker, slot, (&mailbox.turn, turn), rank, until);
+            patience.work(shift.billed_at);
+            shift.work();
             continue;
         }
         if shared.closing.load(Relaxed) {
             return;
         }
-        let mut spin = Spin::new(SPIN_IDLE);
+        let mut spin = Spin::new(patience.idle(shared.clock.now()));
         while mailbox.turn.load(Relaxed) == turn && !until.has_come() {
             // A guest needs this CPU, and will tell us if there is work when it goes.
             if mailbox.guest.load(Relaxed) != 0 || !spin.pause(shared.clock) {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use coreloom_abi::{CpuId, Loop, Machine};
 use coreloom_pool::policy::{
-    Claims, JobId, JobKind, Nanos, Policy, QUANTUM, SPIN_IDLE, SPIN_IN_JOB, Split, TenantId, Terms,
+    Claims, JobId, JobKind, Nanos, Patience, Policy, QUANTUM, SPIN_IN_JOB, Split, TenantId, Terms,
 };
 
 use crate::clock::{Clock, Event, PoolEvent};
@@ -50,6 +50,7 @@ struct Worker {
     cpu: CpuId,
     tier: u32,
     state: State,
+    patience: Patience,
     has_timer: bool,
     /// The job that pays for its time, waiting included, and up to when it has paid.
     bill: Option<(JobId, Nanos)>,
@@ -99,6 +100,7 @@ impl Workers {
                 cpu: cpu.id,
                 tier: cpu.tier,
                 state: State::Idle { awake_until: 0 },
+                patience: Patience::default(),
                 has_timer: false,
                 bill: None,
             });
@@ -204,11 +206,12 @@ impl Workers {
         let Some(assignment) = assignment.filter(|assignment| has_steps(assignment.job)) else {
             self.workers[worker].bill = None;
             if !matches!(self.workers[worker].state, State::Idle { .. }) {
-                let awake_until = now + SPIN_IDLE;
+                let awake_until = now + self.workers[worker].patience.idle(now);
                 self.workers[worker].state = State::Idle { awake_until };
             }
             return;
         };
+        self.workers[worker].patience.work(now);
         let bill = &mut self.workers[worker].bill;
         if bill.is_none_or(|(payer, _)| payer != assignment.job) {
             *bill = Some((assignment.job, now));

@@ -16,6 +16,7 @@
 mod assign;
 mod cut;
 mod holds;
+mod patience;
 mod split;
 mod terms;
 #[cfg(test)]
@@ -24,6 +25,7 @@ mod tests;
 use coreloom_abi::CpuId;
 
 pub use cut::{Claims, Cut};
+pub use patience::Patience;
 pub(crate) use split::{Pace, TIERS};
 pub use split::{Split, Team};
 pub use terms::{Assignment, JobId, JobKind, Nanos, Stream, TenantId, Terms, Usage};
@@ -32,7 +34,7 @@ pub use terms::{Assignment, JobId, JobKind, Nanos, Stream, TenantId, Terms, Usag
 pub const QUANTUM: Nanos = 2_000_000;
 /// How long a worker waits for its job's next step before it gives up its place in the crew.
 pub const SPIN_IN_JOB: Nanos = 1_000_000;
-/// How long a worker with no job waits for one before it sleeps.
+/// How long a worker with no job waits for one before it sleeps, unless its [`Patience`] is longer.
 pub const SPIN_IDLE: Nanos = 100_000;
 
 /// Recent CPU time loses a 64th each period, so it halves in 44 ms.
