@@ -264,3 +264,20 @@ fn its_threads_keep_to_host_cpus_and_off_reserved_cores_through_reloads() {
     let rest = CpuSet::from_iter(allowed.iter().filter(|&id| core_of(id) != core_of(last)));
     check(&server, if rest.is_empty() { allowed } else { rest });
 }
+
+#[test]
+fn it_moves_bytes_on_each_of_its_host_cpus() {
+    let allowed = Topology::live().machine().allowed();
+    let cpus = CpuSet::from_iter(allowed.iter().take(2));
+    let mut server = Server::start(&format!(r#"host_cpus: "{cpus}", {RELU}"#), &[]);
+    assert_rectified(server.exchange(&http::inference("relu", &row(), &[])));
+    let answer = server.call("ModelInfer", &grpc::inference("relu", &row(), &[]));
+    assert_eq!(answer.code, 0, "{}", answer.error);
+    // A server on one CPU has only its main thread and the models'.
+    let usable = std::thread::available_parallelism().unwrap().get();
+    let threads = if cpus.len().min(usable) == 1 { 2 } else { 4 };
+    assert_eq!(masks(&server), vec![cpus; threads]);
+    server.signal(SIGTERM);
+    server.expect("stopping");
+    assert!(server.process.wait().unwrap().success());
+}

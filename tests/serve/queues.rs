@@ -43,6 +43,26 @@ fn a_full_queue_refuses_the_least_urgent() {
 }
 
 #[test]
+fn a_client_that_retries_at_once_is_refused_at_most_every_10_ms() {
+    let server = Server::start(&hanging("queue: (max: 1)"), &[]);
+    let _running = server.send(&request(&[]));
+    server.wait_for(RUNNING, 1);
+    let _queued = server.send(&request(&[]));
+    server.wait_for(QUEUED, 1);
+
+    let (mut http, grpc) = (server.connect(), Grpc::connect(server.grpc).unwrap());
+    let frame = grpc::frame(&grpc::inference("stuck", &row(), &[]));
+    let start = Instant::now();
+    for _ in 0..15 {
+        assert_error(http.exchange(&request(&[])).unwrap(), 503, &["is refused"]);
+        let answer = grpc.call("ModelInfer", frame.clone()).unwrap();
+        assert_status(answer, UNAVAILABLE, &["is refused"]);
+    }
+    assert!(start.elapsed() >= 29 * Duration::from_millis(10));
+    assert_eq!(server.metric(r#"errors_total{cause="overloaded"}"#), 30.0);
+}
+
+#[test]
 fn a_queue_that_makes_callers_wait_blocks_no_thread() {
     let server = Server::start(&hanging("queue: (max: 1, when_full: Wait)"), &[]);
     let waiting = [(); 20].map(|()| server.send(&request(&[])));

@@ -2,27 +2,28 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use axum::Router;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::http::Request;
 use axum::response::Response;
 use bytes::Bytes;
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::{Frame, Incoming, SizeHint};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto::Builder;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tower_service::Service as _;
 
 use crate::budget::Charge;
+use crate::fault::Cause;
 use crate::intake::Surplus;
 use crate::lock;
+use crate::routes::Routes;
 use crate::service::Service;
 
 /// So many connections beyond the limit get a probe answered, or are told why they are refused.
@@ -40,7 +41,7 @@ const MAX_STREAMS: u32 = 1024;
 #[derive(Clone)]
 pub struct Door {
     pub service: Arc<Service>,
-    pub router: Router,
+    pub routes: Routes,
     pub stop: watch::Receiver<bool>,
 }
 
@@ -86,6 +87,7 @@ impl Door {
         let excess = others.checked_sub(self.service.settings.max_connections);
         let connection = Arc::new(Connection {
             service: self.service.clone(),
+            routes: self.routes.clone(),
             is_surplus: excess.is_some(),
             running: AtomicUsize::new(0),
             unsent: AtomicUsize::new(0),
@@ -103,8 +105,8 @@ impl Door {
             .max_concurrent_streams(MAX_STREAMS)
             // A client may cancel all of its requests at once.
             .max_pending_accept_reset_streams(MAX_STREAMS as usize);
-        let (router, shared) = (self.router, connection.clone());
-        let answer = move |request| shared.clone().answer(router.clone(), request);
+        let shared = connection.clone();
+        let answer = move |request| shared.clone().answer(request);
         let exchange =
             builder.serve_connection(TokioIo::new(stream), hyper::service::service_fn(answer));
         tokio::pin!(exchange);
@@ -139,6 +141,7 @@ impl Door {
 
 struct Connection {
     service: Arc<Service>,
+    routes: Routes,
     is_surplus: bool,
     /// Requests that have no response yet.
     running: AtomicUsize,
@@ -150,25 +153,20 @@ struct Connection {
 impl Connection {
     async fn answer(
         self: Arc<Self>,
-        mut router: Router,
         mut request: Request<Incoming>,
-    ) -> Result<Response, Infallible> {
+    ) -> Result<Response<Tracked>, Infallible> {
         let _running = Work::new(&self, |it| &it.running);
         if self.is_surplus {
             request.extensions_mut().insert(Surplus);
         }
-        let response = router.call(request).await?;
+        let response = self.routes.respond(request.map(Body::new)).await;
         if let Some(&cause) = response.extensions().get() {
             self.service.counters.count(cause);
+            if cause == Cause::Overloaded {
+                self.service.pacer.wait().await;
+            }
         }
-        let track = move |bytes: Bytes| {
-            Bytes::from_owner(Unsent {
-                _charge: self.service.budget.charge(bytes.len()),
-                _work: Work::new(&self, |it| &it.unsent),
-                bytes,
-            })
-        };
-        Ok(response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&track)))))
+        Ok(response.map(|body| Tracked(body, self)))
     }
 
     /// Returns when no request has run for `idle`, or for `stalled` if a response is still unsent.
@@ -210,6 +208,37 @@ impl Drop for Work {
     fn drop(&mut self) {
         self.0.note_progress();
         self.1(&self.0).fetch_sub(1, Relaxed);
+    }
+}
+
+/// A response's body, each piece of which is counted until the socket has taken it.
+struct Tracked(Body, Arc<Connection>);
+
+impl HttpBody for Tracked {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        let Self(body, connection) = self.get_mut();
+        let track = |bytes: Bytes| {
+            Bytes::from_owner(Unsent {
+                _charge: connection.service.budget.charge(bytes.len()),
+                _work: Work::new(connection, |it| &it.unsent),
+                bytes,
+            })
+        };
+        (Pin::new(body).poll_frame(context)).map_ok(|frame| frame.map_data(track))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.size_hint()
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use coreloom_host::ErrorKind;
-use tonic::Code;
+use tonic::{Code, Status};
 
 pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
@@ -85,15 +85,16 @@ impl Fault {
     pub(crate) fn of_input(self, name: &str) -> Self {
         (self.cause).because(format_args!("input {name:?}: {}", self.message))
     }
-}
 
-impl From<Fault> for tonic::Status {
-    fn from(fault: Fault) -> Self {
-        Self::new(fault.cause.forms().2, fault.message)
+    /// Carries the [`Cause`] as HTTP's response does.
+    pub(crate) fn into_grpc_response(self) -> Response {
+        let mut response = Status::new(self.cause.forms().2, self.message).into_http();
+        response.extensions_mut().insert(self.cause);
+        response
     }
 }
 
-/// The response carries the [`Cause`] as an extension, for the metrics.
+/// The response carries the [`Cause`] as an extension, for its connection to count and pace.
 impl IntoResponse for Fault {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.cause.forms().1).expect("it has three digits");

@@ -1,20 +1,15 @@
 //! The protocol over gRPC. Every call is one framed message each way, and a status.
 
-use std::sync::Arc;
-
-use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::Response;
-use axum::routing::post;
 use bytes::Bytes;
 use coreloom_abi::Priority;
 use coreloom_host::config::ByteSize;
 use prost::Message;
-use tonic::Status;
 
 use crate::catalog::Order;
-use crate::fault::{Cause, Result, invalid};
+use crate::fault::{Cause, Fault, Result, invalid};
 use crate::service::Service;
 use crate::ticket::Ticket;
 use crate::wire::grpc::messages::{
@@ -34,21 +29,17 @@ const COMPRESSED: u8 = 1;
 /// The pieces of a message.
 type Reply = Vec<Bytes>;
 
-pub fn routes() -> Router<Arc<Service>> {
-    Router::new()
-        .route(&format!("{PREFIX}{{method}}"), post(respond))
-        .route(HEALTH, post(respond))
+pub fn is_call(path: &str) -> bool {
+    path.starts_with(PREFIX) || path == HEALTH
 }
 
-async fn respond(State(service): State<Arc<Service>>, request: Request) -> Response {
-    call(&service, request).await.unwrap_or_else(|fault| {
-        service.counters.count(fault.cause);
-        Status::from(fault).into_http()
-    })
+pub async fn respond(service: &Service, request: Request) -> Response {
+    let answer = call(service, request).await;
+    answer.unwrap_or_else(Fault::into_grpc_response)
 }
 
 fn method(path: &str) -> &str {
-    path.trim_start_matches(PREFIX)
+    path.strip_prefix(PREFIX).unwrap_or(path)
 }
 
 async fn call(service: &Service, request: Request) -> Result<Response> {

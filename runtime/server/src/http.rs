@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
-use axum::http::{StatusCode, Uri, header};
+use axum::http::{HeaderName, HeaderValue, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use coreloom_abi::Priority;
@@ -24,10 +24,11 @@ use crate::{intake, metrics, pieces};
 
 const MODELS: &str = "/v2/models/";
 const REPOSITORY: &str = "/v2/repository/models/";
-const JSON_LENGTH: &str = "inference-header-content-length";
+const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
 
 type Shared = State<Arc<Service>>;
 
+/// All but [`infer`].
 pub fn routes() -> Router<Arc<Service>> {
     // A model's name may have slashes, and clients do not escape them.
     let below = |prefix| format!("{prefix}{{*rest}}");
@@ -39,7 +40,7 @@ pub fn routes() -> Router<Arc<Service>> {
             get(async || reply(json!({"live": true}))),
         )
         .route("/v2/health/ready", get(ready))
-        .route(&below(MODELS), get(about_model).post(infer))
+        .route(&below(MODELS), get(about_model))
         .route("/v2/repository/index", post(index))
         .route(&below(REPOSITORY), post(control))
         .route("/metrics", get(metrics))
@@ -131,6 +132,10 @@ async fn about_model(State(service): Shared, uri: Uri) -> Result<Response> {
     })
 }
 
+pub fn is_about_a_model(path: &str) -> bool {
+    path.starts_with(MODELS)
+}
+
 /// The model that an inference is for.
 fn target(service: &Service, uri: &Uri) -> Result<Served> {
     let path = uri.path()[MODELS.len()..].strip_suffix("/infer");
@@ -138,10 +143,10 @@ fn target(service: &Service, uri: &Uri) -> Result<Served> {
     service.catalog.served(&name, &version)
 }
 
-async fn infer(State(service): Shared, request: Request) -> Result<Response> {
-    let served = target(&service, request.uri());
+pub async fn infer(service: &Service, request: Request) -> Result<Response> {
+    let served = target(service, request.uri());
     let priority = served.as_ref().map_or(Priority::Low, |it| it.priority);
-    let (head, body, mut ticket) = intake::read(&service, request, priority).await?;
+    let (head, body, mut ticket) = intake::read(service, request, priority).await?;
     let served = served?;
 
     let (json_length, limit) = (json_length(&head)?, service.settings.max_body);
@@ -177,7 +182,7 @@ async fn infer(State(service): Shared, request: Request) -> Result<Response> {
 }
 
 fn json_length(head: &Parts) -> Result<Option<usize>> {
-    let parse = |value: &header::HeaderValue| {
+    let parse = |value: &HeaderValue| {
         let length = value.to_str().ok().and_then(|text| text.parse().ok());
         length.ok_or_else(|| invalid(format!("Inference-Header-Content-Length is {value:?}")))
     };
@@ -189,10 +194,10 @@ impl IntoResponse for Reply {
         if self.binary.is_empty() {
             return ([(header::CONTENT_TYPE, "application/json")], self.json).into_response();
         }
-        let length = self.json.len().to_string();
+        let bytes = HeaderValue::from_static("application/octet-stream");
         let headers = [
-            ("content-type", "application/octet-stream"),
-            (JSON_LENGTH, &length),
+            (header::CONTENT_TYPE, bytes),
+            (JSON_LENGTH, self.json.len().into()),
         ];
         let pieces = std::iter::once(self.json.into()).chain(self.binary);
         (headers, pieces::body(pieces, None)).into_response()

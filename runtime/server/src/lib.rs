@@ -1,9 +1,9 @@
 //! Serves a host over the Open Inference Protocol (KServe v2), by HTTP and gRPC.
 //!
 //! ```text
-//! server ──▶ connection ──▶ http, grpc ──▶ service ──▶ catalog ──▶ the host
-//!                               │
-//!                               └──▶ intake (bodies, within the budget), wire (pure decoding)
+//! server ──▶ connection ──▶ routes ──▶ http, grpc ──▶ service ──▶ catalog ──▶ the host
+//!                                          │
+//!                                          └──▶ intake (bodies, within the budget), wire (pure decoding)
 //! ```
 
 #![cfg(unix)]
@@ -19,7 +19,9 @@ mod home;
 mod http;
 mod intake;
 mod metrics;
+mod pacer;
 mod pieces;
+mod routes;
 mod server;
 mod service;
 mod settings;

@@ -15,10 +15,11 @@ use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::Settings;
 use crate::catalog::{Catalog, Order, Orders, Steward};
 use crate::connection::{Door, LISTEN_QUEUE};
+use crate::routes::Routes;
 use crate::service::Service;
-use crate::{Settings, grpc, http};
 
 /// A few threads move more bytes than many cores can compute on.
 const MOST_IO_THREADS: usize = 8;
@@ -100,7 +101,12 @@ fn runtime(config: &Config, catalog: &Arc<Catalog>) -> io::Result<Runtime> {
     let (own, shared) = (count(&config.host_cpus), count(&config.cpus).unwrap_or(all));
     let io_threads = own.unwrap_or(shared.div_ceil(CPUS_PER_IO_THREAD));
     let (starting, stopping) = (catalog.clone(), catalog.clone());
-    runtime::Builder::new_multi_thread()
+    let mut builder = match io_threads {
+        // The calling thread will do, and a scheduler that steals no work is cheaper to wake.
+        1 => runtime::Builder::new_current_thread(),
+        _ => runtime::Builder::new_multi_thread(),
+    };
+    builder
         .thread_name("coreloom-serve")
         .worker_threads(io_threads.min(MOST_IO_THREADS))
         .max_blocking_threads(own.unwrap_or(shared))
@@ -126,9 +132,8 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 /// Starts to accept connections. Each listener takes both protocols.
 fn open(service: &Arc<Service>, listeners: [TcpListener; 2]) -> watch::Sender<bool> {
     let (stop, stopped) = watch::channel(false);
-    let router = http::routes().merge(grpc::routes());
     let door = Door {
-        router: router.with_state(service.clone()),
+        routes: Routes::new(service),
         service: service.clone(),
         stop: stopped,
     };

@@ -13,6 +13,7 @@ use crate::budget::Budget;
 use crate::catalog::{Catalog, Order, Orders, Served, State, VERSION};
 use crate::fault::{Cause, Result, invalid};
 use crate::metrics::Counters;
+use crate::pacer::Pacer;
 use crate::ticket::Ticket;
 use crate::wire::grpc::messages::{IndexEntry, ModelMetadata, ServerMetadata, TensorMetadata};
 use crate::wire::{self, Inference};
@@ -23,6 +24,7 @@ pub struct Service {
     pub budget: Arc<Budget>,
     pub backlog: Backlog,
     pub counters: Counters,
+    pub pacer: Pacer,
     pub is_stopping: AtomicBool,
     orders: Orders,
 }
@@ -33,6 +35,7 @@ impl Service {
             budget: Budget::new(settings.max_buffered),
             backlog: Backlog::default(),
             counters: Counters::default(),
+            pacer: Pacer::default(),
             is_stopping: AtomicBool::new(false),
             settings,
             catalog,

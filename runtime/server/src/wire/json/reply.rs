@@ -6,13 +6,14 @@ use bytes::Bytes;
 use coreloom_abi::{DType, Element, Tensor, bf16, f16};
 use coreloom_host::Outputs;
 use serde::Serialize;
-use serde_json::json;
 
 use crate::catalog::VERSION;
 use crate::wire::{Result, datatype, share};
 
 /// About as long as a float is written.
 const BYTES_PER_NUMBER: usize = 12;
+/// Enough to describe a few binary outputs.
+const USUAL_TEXT_BYTES: usize = 512;
 
 /// How a client wants its answer.
 #[derive(Debug, PartialEq)]
@@ -29,6 +30,30 @@ pub struct Reply {
     pub binary: Vec<Bytes>,
 }
 
+/// A response, but for its `outputs`.
+#[derive(Serialize)]
+struct Head<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<&'a str>,
+    model_name: &'a str,
+    model_version: &'a str,
+}
+
+/// An output, but for its `data`.
+#[derive(Serialize)]
+struct Output<'a> {
+    datatype: &'a str,
+    name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parameters: Option<Parameters>,
+    shape: &'a [usize],
+}
+
+#[derive(Serialize)]
+struct Parameters {
+    binary_data_size: usize,
+}
+
 impl Form {
     fn is_binary(&self, output: &str) -> bool {
         *self.exceptions.get(output).unwrap_or(&self.is_binary)
@@ -41,17 +66,22 @@ impl Form {
     }
 
     pub(crate) fn encode(&self, model: &str, outputs: &Outputs) -> Result<Reply> {
-        let (mut text, mut binary) = (Vec::new(), Vec::new());
-        let mut head = json!({"model_name": model, "model_version": VERSION});
-        if let Some(id) = &self.id {
-            head["id"] = json!(id);
-        }
+        let (mut text, mut binary) = (Vec::with_capacity(USUAL_TEXT_BYTES), Vec::new());
+        let head = Head {
+            id: self.id.as_deref(),
+            model_name: model,
+            model_version: VERSION,
+        };
         write_with_list(&mut text, &head, "outputs");
         for (name, tensor) in outputs.iter() {
-            let (datatype, shape) = (datatype(tensor.dtype()), tensor.shape());
-            let mut head = json!({"name": name, "datatype": datatype, "shape": shape});
-            if self.is_binary(name) {
-                head["parameters"] = json!({"binary_data_size": tensor.as_bytes().len()});
+            let binary_data_size = tensor.as_bytes().len();
+            let head = Output {
+                datatype: datatype(tensor.dtype()),
+                name,
+                parameters: (self.is_binary(name)).then_some(Parameters { binary_data_size }),
+                shape: tensor.shape(),
+            };
+            if head.parameters.is_some() {
                 write(&mut text, &head);
                 binary.push(share(tensor));
             } else {
@@ -71,10 +101,12 @@ fn write(text: &mut Vec<u8>, value: &impl Serialize) {
 }
 
 /// Writes an object, and leaves it open in a list that is its last field.
-fn write_with_list(text: &mut Vec<u8>, object: &serde_json::Value, field: &str) {
+fn write_with_list(text: &mut Vec<u8>, object: &impl Serialize, field: &str) {
     write(text, object);
     text.pop();
-    text.extend(format!(",\"{field}\":[").bytes());
+    for part in [",\"", field, "\":["] {
+        text.extend(part.as_bytes());
+    }
 }
 
 /// Each of its items is followed by a comma.
