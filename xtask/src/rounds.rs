@@ -36,6 +36,11 @@ pub fn median(values: &[f64]) -> f64 {
     quantile(values, 0.5)
 }
 
+/// Half the width of a rough 95% interval for the median: the notch of a box plot.
+pub fn margin(values: &[f64]) -> f64 {
+    1.58 * (quantile(values, 0.75) - quantile(values, 0.25)) / (values.len() as f64).sqrt()
+}
+
 /// The ratio in each round.
 pub fn ratios(above: &[f64], below: &[f64]) -> Vec<f64> {
     above.iter().zip(below).map(|(a, b)| a / b).collect()

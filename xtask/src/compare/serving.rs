@@ -14,15 +14,20 @@ use super::{Args, Row};
 use crate::engines::child::{self, Child};
 use crate::engines::{Effort, Engine, Engines, MODEL, Setup};
 use crate::process;
-use crate::rounds::{alternate, median, quantile};
+use crate::rounds::{alternate, margin, median, quantile};
 
 const PROTOCOLS: [&str; 2] = ["HTTP", "gRPC"];
 /// Short turns, because the difference is much smaller than the machine's drift.
 const LATENCY_TURN_SECONDS: f64 = 0.1;
 const LATENCY_TURNS_A_ROUND: usize = 6;
 const TURN_SECONDS: f64 = 1.5;
+const CAPACITY_SECONDS: f64 = 0.5;
 const OVERLOAD: f64 = 10.0;
 const QUEUE: usize = 32;
+/// Beyond those whose requests fill the queue.
+const SPARE_CONNECTIONS: usize = 16;
+/// Well above the time that a refusal takes under overload.
+const REFUSAL_SECONDS: f64 = 0.04;
 /// The share of the machine that the urgent model's requests take.
 const URGENT_SHARE: f64 = 0.2;
 
@@ -49,7 +54,7 @@ pub fn run(args: &Args, engines: &Engines) -> Result<()> {
         };
         println!("\nServing with binary tensors on {cores} cores, the client {place}: p50 in ms");
         println!(
-            "{:16}in process      HTTP     added      gRPC     added",
+            "{:16}in process      HTTP         added      gRPC         added",
             ""
         );
         for row in args.rows(&["minilm:16", "minilm:128"])? {
@@ -78,11 +83,15 @@ struct Job {
 
 /// What one protocol did in one turn of each kind.
 struct Round {
-    /// In process, just before and after the flood.
+    /// The server's, and the library's with no client to share its CPUs, just before and after
+    /// the flood.
     capacity: f64,
+    in_process: f64,
     /// Answered or refused.
     ended: f64,
     goodput: f64,
+    /// The share of capacity that is left when refused clients ask again at once.
+    insisted: f64,
     resident_mib: f64,
     urgent_alone: Vec<f64>,
     urgent_beside: Vec<f64>,
@@ -117,9 +126,27 @@ impl Bench<'_> {
     }
 
     fn added_latency(&mut self, row: &Row) -> Result<()> {
+        let mut medians = [(); 3].map(|()| Vec::new());
+        // Where its pages happen to lie makes a process faster or slower for life.
+        for _ in 0..self.rounds {
+            let turns = self.latency_turns(row)?;
+            (medians.iter_mut().zip(turns)).for_each(|(all, turns)| all.extend(turns));
+        }
+        let [served @ .., own] = &medians;
+        print!("{:16}{:10.3}", row.label(), median(own));
+        for served in served {
+            let added = Vec::from_iter(served.iter().zip(own).map(|(served, own)| served - own));
+            print!("{:10.3}{:>14}", median(served), estimate(&added));
+        }
+        println!();
+        Ok(())
+    }
+
+    /// The p50 of each turn, under each protocol and then in process.
+    fn latency_turns(&mut self, row: &Row) -> Result<Vec<Vec<f64>>> {
         let (mut engine, server) = self.start(&format!("{MODEL:?}: (path: {:?})", row.path))?;
         let (job, seconds) = (self.job(MODEL, row, &server)?, LATENCY_TURN_SECONDS);
-        let medians = alternate(3, self.rounds * LATENCY_TURNS_A_ROUND, |index, _| {
+        alternate(3, LATENCY_TURNS_A_ROUND, |index, _| {
             let times: Vec<f64> = match job.targets.get(index) {
                 Some(target) => {
                     let order = json!({"time": {"target": target, "seconds": seconds}});
@@ -128,15 +155,7 @@ impl Bench<'_> {
                 None => in_process(&mut engine, &job, seconds)?,
             };
             Ok(median(&times))
-        })?;
-        let (served, own) = (&medians[..2], &medians[2]);
-        print!("{:16}{:10.3}", row.label(), median(own));
-        for served in served {
-            let added = Vec::from_iter(served.iter().zip(own).map(|(served, own)| served - own));
-            print!("{:10.3}{:10.3}", median(served), median(&added));
-        }
-        println!();
-        Ok(())
+        })
     }
 
     fn overload(&mut self, flooded: &Row, urgent: &Row) -> Result<()> {
@@ -147,22 +166,29 @@ impl Bench<'_> {
         ))?;
         let flooded = self.job("flooded", flooded, &server)?;
         let urgent = self.job("urgent", urgent, &server)?;
-        let urgent_rate = URGENT_SHARE * capacity(&mut engine, &urgent)?;
+        let urgent_rate = URGENT_SHARE * rate_in_process(&mut engine, &urgent)?;
         let rounds = alternate(2, self.rounds, |protocol, round| {
-            let before = capacity(&mut engine, &flooded)?;
+            let target = &flooded.targets[protocol];
+            let own_before = rate_in_process(&mut engine, &flooded)?;
+            let before = self.capacity(target)?;
             let mut random = fastrand::Rng::with_seed(round as u64);
             let [flood, trickle] = [(&flooded, OVERLOAD * before), (&urgent, urgent_rate)]
                 .map(|(job, rate)| Stream::new(&job.targets[protocol], rate, &mut random));
             let ends = self.send(&[&flood])?.remove(0);
-            let capacity = (before + capacity(&mut engine, &flooded)?) / 2.0;
+            let between = self.capacity(target)?;
+            let own_after = rate_in_process(&mut engine, &flooded)?;
+            let insisted = self.insist(target, QUEUE + SPARE_CONNECTIONS, TURN_SECONDS)?;
+            let after = self.capacity(target)?;
             let urgent_alone = trickle.latencies(&self.send(&[&trickle])?[0])?;
             let urgent_beside = trickle.latencies(&self.send(&[&trickle, &flood])?[0])?;
             let in_time = ends.iter().filter(|(second, _)| *second <= TURN_SECONDS);
+            let answered = in_time.clone().filter(|(_, is_answered)| *is_answered);
             Ok(Round {
-                capacity,
-                ended: in_time.clone().count() as f64 / TURN_SECONDS,
-                goodput: in_time.filter(|(_, is_answered)| *is_answered).count() as f64
-                    / TURN_SECONDS,
+                capacity: (before + between) / 2.0,
+                in_process: (own_before + own_after) / 2.0,
+                ended: in_time.count() as f64 / TURN_SECONDS,
+                goodput: answered.count() as f64 / TURN_SECONDS,
+                insisted: insisted / ((between + after) / 2.0),
                 resident_mib: child::resident_mib(server.process.id())?,
                 urgent_alone,
                 urgent_beside,
@@ -174,6 +200,17 @@ impl Bench<'_> {
         );
         print_overload(&rounds);
         Ok(())
+    }
+
+    /// Answers a second while the queue is never empty and never full.
+    fn capacity(&mut self, target: &Value) -> Result<f64> {
+        self.insist(target, QUEUE / 8, CAPACITY_SECONDS)
+    }
+
+    /// Answers a second, to clients that never pause.
+    fn insist(&mut self, target: &Value, connections: usize, seconds: f64) -> Result<f64> {
+        let order = json!({"target": target, "connections": connections, "seconds": seconds});
+        self.client.ask_for("per_second", &json!({"insist": order}))
     }
 
     fn send(&mut self, streams: &[&Stream]) -> Result<Vec<Vec<(f64, bool)>>> {
@@ -192,25 +229,39 @@ fn in_process(engine: &mut Engine, job: &Job, seconds: f64) -> Result<Vec<f64>> 
 }
 
 /// Requests a second, back to back through the library.
-fn capacity(engine: &mut Engine, job: &Job) -> Result<f64> {
-    let times = in_process(engine, job, TURN_SECONDS / 3.0)?;
+fn rate_in_process(engine: &mut Engine, job: &Job) -> Result<f64> {
+    let times = in_process(engine, job, CAPACITY_SECONDS)?;
     Ok(1e3 * times.len() as f64 / times.iter().sum::<f64>())
 }
 
+fn estimate(values: &[f64]) -> String {
+    format!("{:.2} ± {:.2}", median(values), margin(values))
+}
+
 fn print_overload(rounds: &[Vec<Round>]) {
-    println!("{:44}{:>10}{:>10}   aim", "", PROTOCOLS[0], PROTOCOLS[1]);
+    println!("{:44}{:>14}{:>14}   aim", "", PROTOCOLS[0], PROTOCOLS[1]);
     let line = |name: &str, aim: &str, figure: &dyn Fn(usize) -> f64| {
-        println!("{name:44}{:10.2}{:10.2}   {aim}", figure(0), figure(1));
+        println!("{name:44}{:14.2}{:14.2}   {aim}", figure(0), figure(1));
     };
     let each = |at: usize, field: fn(&Round) -> f64| Vec::from_iter(rounds[at].iter().map(field));
-    line("capacity in process, a second", "", &|at| {
+    line("capacity, a second", "", &|at| {
         median(&each(at, |it| it.capacity))
     });
     line("answered or refused, a second", "", &|at| {
         median(&each(at, |it| it.ended))
     });
-    line("goodput over capacity", "at least 0.9", &|at| {
-        median(&each(at, |it| it.goodput / it.capacity))
+    let share = |name: &str, aim: &str, field: fn(&Round) -> f64| {
+        let [http, grpc] = [0, 1].map(|at| estimate(&each(at, field)));
+        println!("{name:44}{http:>14}{grpc:>14}   {aim}");
+    };
+    share("goodput over capacity", "at least 0.9", |it| {
+        it.goodput / it.capacity
+    });
+    share("and over the rate in process", "", |it| {
+        it.goodput / it.in_process
+    });
+    share("over capacity, if clients retry at once", "", |it| {
+        it.insisted
     });
     line("resident MiB after the first round", "", &|at| {
         rounds[at][0].resident_mib
@@ -246,7 +297,7 @@ impl<'a> Stream<'a> {
         let due = std::iter::successors(Some(0.0), next).take_while(|&due| due < TURN_SECONDS);
         Self {
             target,
-            connections: QUEUE + 16,
+            connections: QUEUE + SPARE_CONNECTIONS + (rate * REFUSAL_SECONDS) as usize,
             due: due.collect(),
         }
     }
